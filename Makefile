@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test test-docker lint proto bench soak
+
+demo: .venv/ready
+	$(BIN)/proxgrid demo --template torch
+
+test: .venv/ready
+	$(BIN)/pytest -n 3 --dist worksteal
+
+lint: .venv/ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	for starter in cli/proxgrid/cli/starters/*/; do \
+		MYPYPATH=$$starter $(BIN)/mypy $$starter*/*.py || exit; done
+	$(BIN)/lint-imports
+
+# Generated code refuses a protobuf older than its generator, so an old generator is used.
+proto: .venv-proto/ready
+	.venv-proto/bin/python -m grpc_tools.protoc -Iproto --python_out=proto --mypy_out=quiet:proto \
+		--plugin=.venv-proto/bin/protoc-gen-mypy proto/proxgrid/v1/*.proto
+
+.venv/ready: pyproject.toml requirements.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -r requirements.txt -e .
+	touch $@
+
+.venv-proto/ready:
+	$(PYTHON) -m venv .venv-proto
+	.venv-proto/bin/pip install -q grpcio-tools==1.62.3 mypy-protobuf==3.6.0 protobuf==4.25.9
+	touch $@

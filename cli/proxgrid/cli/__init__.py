@@ -1,0 +1,1 @@
+"""The commands, the local launcher and the starter apps."""

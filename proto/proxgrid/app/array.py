@@ -1,0 +1,157 @@
+"""An array that never changes, and so can be shared between messages, threads and checkpoints."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from proxgrid.app.dtypes import NATIVE, dtype_name, numpy_dtype
+
+if TYPE_CHECKING:
+    import torch
+
+Values = NDArray[Any]
+Reader = Callable[[int, int], Values]
+"""Gives the values from one flat index up to another."""
+
+PIECE_BYTES = 1 << 20
+
+
+def is_tensor(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+class Array:
+    """A copy of a NumPy array or a torch tensor. Writing to the original does not change it."""
+
+    __slots__ = ("__weakref__", "_dtype", "_shape", "_source", "nbytes", "size")
+
+    allocator: ClassVar[Callable[[Array], Values | None] | None] = None
+    """Lets a worker place large new arrays where its daemon can send them without a copy."""
+
+    _source: Values | Reader
+
+    def __init__(self, values: Values | np.generic | torch.Tensor) -> None:
+        if isinstance(values, np.ndarray | np.generic):
+            name, given = dtype_name(values.dtype), np.asarray(values)
+        elif is_tensor(values):
+            name, given = _tensor_values(values)
+        else:
+            raise TypeError(
+                f"an Array is made from a NumPy array or a torch tensor, "
+                f"not from {type(values).__name__}"
+            )
+        dtype = numpy_dtype(name)
+        self._dtype, self._shape = name, given.shape
+        self.size, self.nbytes = given.size, given.nbytes
+        place = Array.allocator(self) if Array.allocator else None
+        if place is None:
+            self._source = given.astype(dtype, order="C").reshape(-1)
+        else:
+            place.reshape(given.shape)[...] = given
+            self._source = place
+
+    @classmethod
+    def from_numpy_ndarray(cls, ndarray: Values) -> Self:
+        return cls(ndarray)
+
+    @classmethod
+    def from_torch_tensor(cls, tensor: torch.Tensor) -> Self:
+        return cls(tensor)
+
+    @classmethod
+    def backed_by(cls, source: Values | Reader, dtype: str, shape: tuple[int, ...]) -> Self:
+        """Wrap flat values, or a reader of them, without a copy. They must not change."""
+        array = cls.__new__(cls)
+        array._dtype, array._shape, array._source = dtype, shape, source
+        array.size = math.prod(shape)
+        array.nbytes = array.size * numpy_dtype(dtype).itemsize
+        return array
+
+    @property
+    def dtype(self) -> str:
+        return self._dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._shape
+
+    def numpy(self) -> Values:
+        """A writable copy."""
+        if isinstance(self._source, np.ndarray):
+            return self._source.reshape(self._shape).copy()
+        values = np.empty(self.size, numpy_dtype(self._dtype))
+        start = 0
+        for piece in self.pieces():
+            values[start : start + piece.size] = piece
+            start += piece.size
+        return values.reshape(self._shape)
+
+    def torch(self) -> torch.Tensor:
+        """A writable copy, on the CPU."""
+        import torch
+
+        values = self.numpy()
+        if self._dtype in NATIVE:
+            return torch.from_numpy(values)
+        bits = torch.from_numpy(values.view(f"u{values.itemsize}"))
+        return bits.view(getattr(torch, self._dtype))
+
+    def read(self, start: int = 0, stop: int = sys.maxsize) -> Values:
+        """A flat range of the values, to be looked at now: neither write to it nor keep it."""
+        source = self._source
+        if isinstance(source, np.ndarray):
+            return source[start:stop]
+        return source(start, min(stop, self.size))
+
+    def pieces(self) -> Iterator[Values]:
+        """All the values, by `read`, a little at a time."""
+        step = PIECE_BYTES // numpy_dtype(self._dtype).itemsize
+        for start in range(0, self.size, step):
+            yield self.read(start, start + step)
+
+    def detach(self) -> None:
+        """Move the values into memory of their own, so that what backed them can be reused."""
+        self._source = self.numpy().reshape(-1)
+
+    def __eq__(self, other: object) -> bool:
+        """Whether the dtype, the shape and every bit agree."""
+        if self is other:
+            return True
+        if not isinstance(other, Array):
+            return NotImplemented
+        if self._dtype != other._dtype or self._shape != other._shape:
+            return False
+        # Arrays that differ mostly do so from the start.
+        return self.read(0, 32).tobytes() == other.read(0, 32).tobytes() and all(
+            np.array_equal(ours.view(np.uint8), theirs.view(np.uint8))
+            for ours, theirs in zip(self.pieces(), other.pieces(), strict=True)
+        )
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Array.backed_by, (self.numpy().reshape(-1), self._dtype, self._shape)
+
+    def __repr__(self) -> str:
+        return f"Array(dtype={self._dtype}, shape={self._shape})"
+
+
+def _tensor_values(tensor: torch.Tensor) -> tuple[str, Values]:
+    import torch
+
+    if tensor.layout != torch.strided:
+        raise TypeError(f"tensors of layout {tensor.layout} are not supported; use .to_dense()")
+    name = str(tensor.dtype).removeprefix("torch.")
+    dtype = numpy_dtype(name)
+    if name in NATIVE:
+        return name, tensor.numpy(force=True)
+    bits = tensor.detach().view(torch.int16 if dtype.itemsize == 2 else torch.uint8)
+    return name, bits.numpy(force=True).view(dtype)

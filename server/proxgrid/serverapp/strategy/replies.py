@@ -1,0 +1,120 @@
+"""Which replies count, and why the others do not."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from proxgrid.app import ArrayRecord, Message, MetricRecord, RecordDict
+from proxgrid.app.dtypes import numpy_dtype
+from proxgrid.serverapp.strategy.blocks import Block, blocks, round_into, spoilt
+
+Reject = Callable[[Message, str], None]
+
+
+@dataclass(frozen=True, slots=True)
+class Update:
+    """A train reply with a positive weight and the model's names and shapes."""
+
+    message: Message
+    arrays: ArrayRecord
+    weight: float
+
+
+def weight_of(content: RecordDict, key: str) -> object:
+    """The value under `key` in the first MetricRecord that has one."""
+    for record in content.values():
+        if type(record) is MetricRecord and key in record:
+            return record[key]
+    return None
+
+
+def weighted(replies: Iterable[Message], key: str, reject: Reject) -> list[tuple[Message, float]]:
+    """The replies that have a positive weight, with it, in the order of the nodes' names."""
+    kept: list[tuple[Message, float]] = []
+    weightless = []
+    for reply in sorted(replies, key=lambda x: (x.metadata.src_node_name, x.metadata.src_node_id)):
+        if reply.has_error():
+            reject(reply, reply.error.reason or f"error {reply.error.code}")
+        elif (weight := weight_of(reply.content, key)) is None:
+            reject(reply, f"its reply has no {key!r} in a MetricRecord, to weight it by")
+        elif not isinstance(weight, int | float):
+            reject(reply, f"its {key!r} is a list, not a number")
+        elif not 0 <= weight < math.inf:
+            reject(reply, f"its {key!r} is {weight}, not a finite number from 0 up")
+        elif weight == 0:
+            weightless.append(reply)
+        else:
+            kept.append((reply, weight))
+    if not kept:
+        for reply in weightless:
+            reject(reply, f"its {key!r} is 0")
+    return kept
+
+
+def well_shaped(
+    replies: Sequence[tuple[Message, float]], key: str, sent: ArrayRecord | None, reject: Reject
+) -> tuple[ArrayRecord, list[Update]]:
+    """The model to go by (the one sent, or else the commonest kind), and the replies like it."""
+    updates = []
+    for reply, weight in replies:
+        records = {k: x for k, x in reply.content.items() if type(x) is ArrayRecord}
+        if key in records or len(records) == 1:
+            updates.append(Update(reply, records.get(key, next(iter(records.values()))), weight))
+        else:
+            reject(reply, f"its reply has no ArrayRecord named {key!r}")
+    if not updates:
+        return ArrayRecord(), []
+    shapes = [_shapes(update.arrays) for update in updates]
+    if sent is None:
+        kinds = [frozenset(shape.items()) for shape in shapes]
+        sent = updates[kinds.index(Counter(kinds).most_common(1)[0][0])].arrays
+    wanted, kept = _shapes(sent), []
+    for update, found in zip(updates, shapes, strict=True):
+        if found == wanted:
+            kept.append(update)
+        else:
+            reject(update.message, _difference(wanted, found))
+    return sent, kept
+
+
+def finite(
+    updates: Sequence[Update], like: ArrayRecord, sent: ArrayRecord | None, reject: Reject
+) -> list[Update]:
+    """The updates that, in the model's dtypes, are finite wherever the sent model is."""
+
+    def bad(block: Block, arrays: ArrayRecord) -> bool:
+        values = block.read(arrays)
+        out = np.empty(values.size, numpy_dtype(block.dtype))
+        return spoilt(round_into(out, values, block.dtype), block, sent)
+
+    def first_bad(arrays: ArrayRecord) -> str | None:
+        suspects = (name for block in blocks(like) if bad(block, arrays) for name in block.names)
+        for name in suspects:
+            if any(bad(block, arrays) for block in blocks({name: like[name]})):
+                return name
+        return None
+
+    kept = []
+    with np.errstate(all="ignore"):
+        for update in updates:
+            if (name := first_bad(update.arrays)) is None:
+                kept.append(update)
+            else:
+                reject(update.message, f"its array {name!r} has NaN or infinity")
+    return kept
+
+
+def _shapes(arrays: ArrayRecord) -> dict[str, tuple[int, ...]]:
+    return {name: array.shape for name, array in arrays.items()}
+
+
+def _difference(wanted: dict[str, tuple[int, ...]], found: dict[str, tuple[int, ...]]) -> str:
+    for name, shape in wanted.items():
+        if name not in found:
+            return f"its reply lacks the array {name!r}"
+        if found[name] != shape:
+            return f"its array {name!r} has shape {found[name]}, not {shape}"
+    return f"its array {next(name for name in found if name not in wanted)!r} is not in the model"
