@@ -1,0 +1,1 @@
+"""Softmax regression on synthetic data, trained with FedProx in NumPy."""

@@ -1,0 +1,1 @@
+"""A small CNN for handwritten digits, trained with FedProx in PyTorch."""
