@@ -35,6 +35,7 @@ class Array:
     allocator: ClassVar[Callable[[Array], Values | None] | None] = None
     """Lets a worker place large new arrays where its daemon can send them without a copy."""
 
+    _shape: tuple[int, ...]
     _source: Values | Reader
 
     def __init__(self, values: Values | np.generic | torch.Tensor) -> None:

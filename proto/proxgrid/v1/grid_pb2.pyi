@@ -110,6 +110,7 @@ class NodeFrame(google.protobuf.message.Message):
     HELLO_FIELD_NUMBER: builtins.int
     REPLY_FIELD_NUMBER: builtins.int
     PROGRESS_FIELD_NUMBER: builtins.int
+    LEAVE_FIELD_NUMBER: builtins.int
     data: builtins.bytes
     """A chunk of the current reply's payload, and where in the payload it starts."""
     offset: builtins.int
@@ -119,6 +120,8 @@ class NodeFrame(google.protobuf.message.Message):
     def reply(self) -> global___Reply: ...
     @property
     def progress(self) -> global___Progress: ...
+    @property
+    def leave(self) -> global___Leave: ...
     def __init__(
         self,
         *,
@@ -127,10 +130,11 @@ class NodeFrame(google.protobuf.message.Message):
         hello: global___Hello | None = ...,
         reply: global___Reply | None = ...,
         progress: global___Progress | None = ...,
+        leave: global___Leave | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["hello", b"hello", "kind", b"kind", "progress", b"progress", "reply", b"reply"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["data", b"data", "hello", b"hello", "kind", b"kind", "offset", b"offset", "progress", b"progress", "reply", b"reply"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["hello", "reply", "progress"] | None: ...
+    def HasField(self, field_name: typing.Literal["hello", b"hello", "kind", b"kind", "leave", b"leave", "progress", b"progress", "reply", b"reply"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data", "hello", b"hello", "kind", b"kind", "leave", b"leave", "offset", b"offset", "progress", b"progress", "reply", b"reply"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["hello", "reply", "progress", "leave"] | None: ...
 
 global___NodeFrame = NodeFrame
 
@@ -200,7 +204,7 @@ class Hello(google.protobuf.message.Message):
     run_id: builtins.int
     """What the node kept from an earlier stream."""
     task_id: builtins.int
-    """Its current task, and how many bytes of that task's payload it has."""
+    """Its current task, and how many bytes of that task's payload it has: whole chunks only."""
     received: builtins.int
     held_task_id: builtins.int
     """The task whose arrays it holds whole (see ENCODING_UNCHANGED), or 0."""
@@ -412,6 +416,18 @@ class Progress(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["asked", b"asked", "done", b"done"]) -> None: ...
 
 global___Progress = Progress
+
+@typing.final
+class Leave(google.protobuf.message.Message):
+    """The node is shutting down: no round need wait for it to come back."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___Leave = Leave
 
 @typing.final
 class WrapUp(google.protobuf.message.Message):

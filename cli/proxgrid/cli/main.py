@@ -1,0 +1,50 @@
+"""The `proxgrid` command. Each subcommand imports what it needs only when it runs."""
+
+import signal
+import sys
+from types import FrameType
+
+import click
+
+from proxgrid.cli.admit import invite, revoke
+from proxgrid.cli.client import client
+from proxgrid.cli.local import demo, new, run
+from proxgrid.cli.server import server
+
+
+class Stopped(KeyboardInterrupt):
+    """SIGTERM, which is handled like Ctrl-C."""
+
+
+@click.group(
+    commands=[demo, new, run, server, client, invite, revoke],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(package_name="proxgrid")
+def proxgrid() -> None:
+    """Federated learning with FedProx.
+
+    Try `proxgrid demo`. Then `proxgrid new myapp` makes an app to edit, `proxgrid run myapp` runs
+    it on this machine, and `server` and `client` run it across machines.
+    """
+
+
+def main() -> None:
+    def stop(number: int, frame: FrameType | None) -> None:
+        raise Stopped
+
+    signal.signal(signal.SIGTERM, stop)
+    try:
+        sys.exit(proxgrid(standalone_mode=False))
+    except click.ClickException as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except click.Abort as error:
+        sys.exit(128 + (signal.SIGTERM if isinstance(error.__cause__, Stopped) else signal.SIGINT))
+    except Exception as error:
+        from proxgrid.app.errors import ProxgridError
+        from proxgrid.app.process import as_lines
+
+        if not isinstance(error, ProxgridError | OSError):
+            raise
+        sys.exit(f"Error: {as_lines(str(error))}")

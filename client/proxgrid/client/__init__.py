@@ -1,0 +1,1 @@
+"""The client daemon: its connection to the server, and the worker that runs the app."""

@@ -1,0 +1,146 @@
+"""One node: its task, from the first chunk to the reply. All of it outlives a lost connection.
+
+A node has one task at a time. The inbox and the outbox are written only when the handler of the
+task before has stopped.
+"""
+
+import asyncio
+import logging
+import shutil
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from proxgrid.app import UserConfig
+from proxgrid.client.apps import Apps
+from proxgrid.client.inbox import Inbox
+from proxgrid.client.orders import Answer, Order, Seat, error_answer
+from proxgrid.client.segment import Segment
+from proxgrid.client.supervisor import Supervisor, Turn
+from proxgrid.v1 import grid_pb2 as pb
+from proxgrid.v1.message_pb2 import ERROR_CODE_APP_NOT_LOADED
+from proxgrid.wire import codec, limits, payload
+from proxgrid.wire.limits import WireError
+
+log = logging.getLogger("proxgrid")
+
+
+@dataclass(eq=False)
+class Job:
+    task: pb.Task
+    arrived: float
+    turn: Turn | None = None
+    """Set once the task has all arrived."""
+    answer: Answer | None = None
+    send_from: int | None = 0
+    """Where in the reply's payload the current stream is to start; None once it has."""
+
+
+class Node:
+    def __init__(
+        self, name: str, config: UserConfig, states: Path, apps: Apps, supervisor: Supervisor
+    ) -> None:
+        self.name = name
+        self.job: Job | None = None
+        self.woken = asyncio.Event()
+        """There may be something to send."""
+        self.auto_partition = False
+        self._config, self._states, self._apps, self._supervisor = config, states, apps, supervisor
+        self._inbox, self._outbox = Inbox(), Segment()
+        self._seat: Seat | None = None
+        self._handling: asyncio.Task[None] | None = None
+
+    def hello(self) -> pb.Hello:
+        return pb.Hello(
+            version=limits.PROTOCOL_VERSION,
+            takes_differences=True,
+            wants_app=self._apps.wants_app,
+            app_digest=self._apps.digest,
+            run_id=self._seat.run_id if self._seat else 0,
+            task_id=self.job.task.id if self.job else 0,
+            received=self._inbox.received,
+            held_task_id=self._inbox.held_task_id,
+        )
+
+    async def welcome(self, welcome: pb.Welcome) -> None:
+        if self.job and welcome.task_stands:
+            if welcome.received % 8:
+                raise WireError(f"no chunk of the reply ends at byte {welcome.received}")
+            self.job.send_from = welcome.received
+            return
+        await self.drop_job()
+        await self._apps.prepare(welcome)
+        if self._seat is None or self._seat.run_id != welcome.run_id:
+            self._inbox.forget()
+            self._seat = Seat(
+                welcome.run_id,
+                welcome.node_id,
+                self._config,
+                codec.decode_items(welcome.run_config),
+                self._inbox.segment.path,
+                self._outbox.path,
+                str(self._states / str(welcome.run_id)),
+            )
+
+    async def take_task(self, task: pb.Task) -> None:
+        await self.drop_job()
+        self._inbox.open(task)
+        self.job = Job(task, time.monotonic())
+
+    def take_data(self, data: memoryview, offset: int) -> None:
+        if self.job is None or self.job.turn:
+            raise WireError("a chunk came that belongs to no task")
+        if self._inbox.write(data, offset):
+            self._start(self.job)
+
+    def wrap_up(self, wrap_up: pb.WrapUp) -> None:
+        if self.job and self.job.turn and self.job.task.id == wrap_up.task_id:
+            self._supervisor.wrap_up(self.job.turn, wrap_up.work_seconds)
+
+    async def drop_job(self) -> None:
+        self.job = None
+        if self._handling and not self._handling.done():
+            if not self._handling.cancelling():
+                self._handling.cancel()
+            await asyncio.wait([self._handling])
+
+    async def end_run(self, finished: bool) -> None:
+        await self.drop_job()
+        if finished and self._seat:
+            shutil.rmtree(self._seat.states, ignore_errors=True)
+
+    def progress(self) -> pb.Progress | None:
+        """None unless a task is arriving or its handler is running."""
+        if self.job and self.job.turn is None:
+            return pb.Progress()
+        if self.job and self.job.turn is self._supervisor.turn:
+            done, asked = self._supervisor.control.progress
+            return pb.Progress(done=done, asked=asked)
+        return None
+
+    def reply_chunks(self, answer: Answer, offset: int) -> Iterator[payload.Chunk]:
+        outbox = self._outbox.view(max((stop for _, stop in answer.spans), default=0))
+        return payload.chunks((payload.as_part(outbox[a:b]) for a, b in answer.spans), offset)
+
+    def _start(self, job: Job) -> None:
+        assert self._seat
+        task, seat = job.task, self._seat
+        download = time.monotonic() - job.arrived
+        # Time is kept back for the upload, which is taken to be like the last one or the download.
+        margin = min(0.1 * task.seconds_left, 60) + 1.5 * max(download, task.upload_seconds)
+        job.turn = Turn(task.id, job.arrived + task.seconds_left - margin)
+        if self.auto_partition:
+            partition = {"partition-id": task.node_index, "num-partitions": task.node_count}
+            seat = seat._replace(node_config={**partition, **self._config})
+        order = Order(seat, task.SerializeToString(), download)
+        self._handling = asyncio.create_task(self._handle(job, order, job.turn))
+
+    async def _handle(self, job: Job, order: Order, turn: Turn) -> None:
+        try:
+            if self._apps.failure:
+                raise OSError(self._apps.failure)
+            job.answer = await self._supervisor.run(order, turn)
+        except OSError as error:
+            job.answer = error_answer(turn.task_id, ERROR_CODE_APP_NOT_LOADED, str(error))
+        self.woken.set()

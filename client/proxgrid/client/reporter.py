@@ -1,0 +1,82 @@
+"""What a client daemon tells its owner."""
+
+import logging
+import sys
+import time
+from collections.abc import Callable
+
+from proxgrid.app.process import printable
+from proxgrid.client.node import Job, Node
+from proxgrid.v1 import grid_pb2 as pb
+
+log = logging.getLogger("proxgrid")
+
+
+class Reporter:
+    """Says nothing, as suits the nodes of a local run, whose server speaks for them."""
+
+    def joined(self, node: Node, welcome: pb.Welcome) -> None:
+        pass
+
+    def waiting(self, reason: str) -> None:
+        pass
+
+    def replied(self, job: Job) -> None:
+        pass
+
+    def beat(self, node: Node) -> None:
+        pass
+
+    def ended(self, failure: str) -> None:
+        pass
+
+
+class LoggingReporter(Reporter):
+    """A line for each event, each reason once; and on a terminal, the progress of the task."""
+
+    def __init__(self, address: str, on_joined: Callable[[], object]) -> None:
+        self._address, self._on_joined = address, on_joined
+        self._reasons: set[str] = set()
+        self._last_error: str | None = None
+        self._on_terminal = sys.stderr.isatty()
+
+    def joined(self, node: Node, welcome: pb.Welcome) -> None:
+        self._on_joined()
+        self._reasons.clear()
+        log.info("Connected to %s as %s", self._address, node.name)
+
+    def waiting(self, reason: str) -> None:
+        if reason not in self._reasons and len(self._reasons) < 20:
+            self._reasons.add(reason)
+            log.info("Waiting for the server at %s: %s", self._address, reason)
+
+    def replied(self, job: Job) -> None:
+        assert job.answer
+        if (error := job.answer.error) is None:
+            log.info("%s: replied after %.3g s", _title(job), time.monotonic() - job.arrived)
+        else:
+            again = error == self._last_error
+            log.warning(
+                "%s failed: %s", _title(job), "the same error as before" if again else error
+            )
+        self._last_error = error
+
+    def beat(self, node: Node) -> None:
+        if self._on_terminal and node.job and (progress := node.progress()) is not None:
+            doing = "working" if node.job.turn else "receiving"
+            if progress.asked > 0:
+                doing = f"{progress.done / progress.asked:.0%} done"
+            seconds = time.monotonic() - node.job.arrived
+            text = f"{_title(node.job)}: {doing}, {seconds:.0f} s"
+            sys.stderr.write(f"\x1b[K{printable(text)}\r")
+            sys.stderr.flush()
+
+    def ended(self, failure: str) -> None:
+        log.info("The run has ended%s", f": {failure}" if failure else "")
+
+
+def _title(job: Job) -> str:
+    metadata = job.task.message.metadata
+    return (
+        f"Round {metadata.group_id[:20]}, " * bool(metadata.group_id) + metadata.message_type[:40]
+    )

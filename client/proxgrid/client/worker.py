@@ -1,0 +1,58 @@
+"""The process that loads the app and runs it, so that no crash, fork or held GIL touches gRPC.
+
+It first says why the app did not load, or None, and then answers each Order.
+"""
+
+import faulthandler
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+
+from proxgrid.app.errors import ProxgridError
+from proxgrid.app.process import keep_freed_memory, log_to_terminal
+from proxgrid.app.seeding import seed_generators
+from proxgrid.client.handling import Handler
+from proxgrid.client.orders import HEAD_BYTES, SharedControl, dumps
+from proxgrid.clientapp import ClientApp
+from proxgrid.project.project import read_project
+
+
+def main() -> None:
+    folder, control, daemon = sys.argv[1:]
+    del sys.argv[1:]
+    # The pipes move out of the app's way, and what it prints goes to the daemon's terminal.
+    orders, answers = open(os.dup(0), "rb"), open(os.dup(1), "wb")  # noqa: SIM115
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    threading.Thread(target=_end_with, args=[int(daemon)], daemon=True).start()
+    faulthandler.enable()
+    keep_freed_memory()
+    log_to_terminal()
+    seed_generators(0)
+    try:
+        handler = Handler(
+            read_project(Path(folder)).load("clientapp", ClientApp), SharedControl(control)
+        )
+    except ProxgridError as error:
+        answers.write(dumps(str(error)))
+        answers.flush()
+        return
+    said = None
+    while True:
+        answers.write(dumps(said))
+        answers.flush()
+        if not (head := orders.read(HEAD_BYTES)):
+            return
+        said = handler.handle(pickle.loads(orders.read(int.from_bytes(head))))
+
+
+def _end_with(daemon: int) -> None:
+    """If the daemon is killed in mid-task, end this process and those that the app started."""
+    if sys.platform != "win32":
+        while os.getppid() == daemon:
+            time.sleep(0.5)
+        os.killpg(0, signal.SIGKILL)

@@ -1,0 +1,1 @@
+"""An app and its state on disk."""

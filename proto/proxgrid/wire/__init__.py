@@ -1,0 +1,1 @@
+"""How records and arrays become bytes and back: the only codec."""

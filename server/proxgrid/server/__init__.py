@@ -1,0 +1,1 @@
+"""The server daemon: the Grid service, the roster of nodes, and the record of each run."""

@@ -1,0 +1,185 @@
+"""Rounds that last: history lines and checkpoints, written while the next round runs.
+
+- A checkpoint's rename is the commit. It says how many history lines it covers, and a resumed run
+  cuts the history back to those.
+- A commit waits for the one before it, so a kill costs two rounds at most.
+- The newest two checkpoints of a stage are kept, with the newest that is known to be on the disk
+  itself. One is flushed there every SYNC_SECONDS, which bounds what a power cut costs beyond that.
+"""
+
+import itertools
+import logging
+import os
+import shutil
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import orjson
+
+from proxgrid.app import ConfigRecord, RecordDict
+from proxgrid.app.errors import ProxgridError
+from proxgrid.project.state import sync
+from proxgrid.server import history
+from proxgrid.server.history import Entry
+from proxgrid.server.run_folder import storing
+from proxgrid.serverapp.round import Restored, Round
+from proxgrid.wire import recordfile
+from proxgrid.wire.limits import WireError
+
+log = logging.getLogger("proxgrid")
+
+SYNC_SECONDS = 1.0
+
+
+@dataclass(eq=False)
+class Checkpoint:
+    path: Path
+    stage: int
+    node_states: dict[str, int]
+
+
+class Checkpoints:
+    def __init__(self, run_folder: Path) -> None:
+        self._folder = run_folder / "checkpoints"
+        self._folder.mkdir(exist_ok=True)
+        self._history_path = run_folder / "history.jsonl"
+        self._history_path.touch()
+        self._spare = self._folder / "spare"
+        self._kept: list[Checkpoint] = []
+        """Oldest first. Replaced, never changed, because the writer's thread prunes it."""
+        self._synced: Checkpoint | None = None
+        self._synced_at = time.monotonic()
+        self._rounds: dict[int, list[Round]] = defaultdict(list)
+        self._lines = 0
+        self._recover()
+        self._history = self._history_path.open("ab", buffering=0)
+        self._writer = ThreadPoolExecutor(1, "checkpoints")
+        self._writing: Future[None] | None = None
+
+    def restore(self, stage: int) -> Restored | None:
+        """What an earlier server process committed of this stage."""
+        if not (rounds := self._rounds.pop(stage, None)):
+            return None
+        path = self._path(stage, rounds[-1].number)
+        try:
+            return Restored(rounds, recordfile.read(path))
+        except (OSError, WireError) as error:
+            raise _cannot_resume(f"{path} is damaged: {error}") from None
+
+    def kept_states(self, node: str) -> set[int]:
+        """The node's states that a resumed run could ask for."""
+        return {x.node_states[node] for x in self._kept if node in x.node_states}
+
+    def commit(self, entry: Entry, state: RecordDict, node_states: dict[str, int]) -> None:
+        self.wait()
+        self._lines += 1
+        state["grid/lines"] = ConfigRecord.unchecked({"lines": self._lines})
+        state["grid/states"] = ConfigRecord.unchecked(dict(node_states))
+        path = self._path(entry["stage"], entry["round"])
+        self._kept = [*self._kept, Checkpoint(path, entry["stage"], node_states)]
+        self._writing = self._writer.submit(self._write, entry, state)
+
+    def wait(self) -> None:
+        """Until the last commit is done."""
+        writing, self._writing = self._writing, None
+        if writing and (error := writing.exception()):
+            with storing(self._folder):
+                raise error
+
+    def sync(self) -> None:
+        self.wait()
+        if self._kept and self._synced is not self._kept[-1] and self._kept[-1].path.exists():
+            with storing(self._folder):
+                self._sync(self._kept[-1])
+
+    def close(self) -> None:
+        self._writer.shutdown()
+        self._history.close()
+
+    def delete(self) -> None:
+        shutil.rmtree(self._folder)
+
+    def _path(self, stage: int, number: int) -> Path:
+        return self._folder / f"{stage:03}-{number:09}.checkpoint"
+
+    def _write(self, entry: Entry, state: RecordDict) -> None:
+        line = orjson.dumps(entry, option=orjson.OPT_APPEND_NEWLINE)
+        while line:
+            line = line[self._history.write(line) :]
+        # Writing over a pruned checkpoint is many times faster than filling a new file.
+        with open(os.open(self._spare, _OVERWRITE, 0o666), "wb") as file:
+            try:
+                recordfile.write(file, state)
+                file.truncate()
+            except OSError:
+                self._spare.unlink()
+                raise
+        newest = self._kept[-1]
+        self._spare.replace(newest.path)
+        if time.monotonic() - self._synced_at >= SYNC_SECONDS:
+            self._sync(newest)
+        same_stage = [x for x in self._kept[:-2] if x.stage == newest.stage]
+        for old in same_stage:
+            if old is not self._synced:
+                old.path.replace(self._spare)
+                self._kept = [x for x in self._kept if x is not old]
+
+    def _sync(self, checkpoint: Checkpoint) -> None:
+        for path in (self._history_path, checkpoint.path, self._folder):
+            sync(path)
+        self._synced, self._synced_at = checkpoint, time.monotonic()
+
+    def _recover(self) -> None:
+        """Go back to the newest checkpoint that is whole and has its history."""
+        paths = sorted(self._folder.glob("*.checkpoint"), reverse=True)
+        entries, ends = [], [0]
+        for entry, end in self._read_history():
+            entries.append(entry)
+            ends.append(end)
+        faults = []
+        for path in paths:
+            try:
+                state = recordfile.read(path)
+                if state["grid/lines"]["lines"] > len(entries):
+                    raise WireError(f"history.jsonl is whole only for {len(entries)} lines")
+            except (OSError, WireError) as error:
+                log.warning("Passing over the checkpoint %s: %s", path.name, error)
+                faults.append(path)
+                continue
+            self._lines = self._lines or state["grid/lines"]["lines"]
+            self._kept.insert(0, Checkpoint(path, int(path.name[:3]), dict(state["grid/states"])))
+        if faults and not self._kept:
+            raise _cannot_resume(f"no checkpoint in {self._folder} can be used")
+        for path in faults:
+            path.unlink()
+        # A killed server's last checkpoint may be in the system's cache only.
+        if self._kept:
+            self._sync(self._kept[-1])
+        os.truncate(self._history_path, ends[self._lines])
+        for stage, group in itertools.groupby(entries[: self._lines], lambda x: x["stage"]):
+            self._rounds[stage] = history.as_rounds(group)
+
+    def _read_history(self) -> Iterator[tuple[Entry, int]]:
+        """The whole lines, without their nodes, and the byte at which each ends."""
+        with self._history_path.open("rb") as file:
+            end = 0
+            for line in file:
+                try:
+                    entry = orjson.loads(line)
+                    del entry["nodes"]
+                except (ValueError, LookupError, TypeError):
+                    return
+                if not line.endswith(b"\n"):
+                    return
+                yield entry, (end := end + len(line))
+
+
+_OVERWRITE = os.O_WRONLY | os.O_CREAT | getattr(os, "O_BINARY", 0)
+
+
+def _cannot_resume(reason: str) -> ProxgridError:
+    return ProxgridError(f"cannot resume: {reason}. --fresh starts a new run and leaves this one")

@@ -1,0 +1,126 @@
+"""The arrays of a task, and the fewest bytes that get them to a node."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from proxgrid.app import Array, ArrayRecord, ConfigRecord, RecordDict
+from proxgrid.wire import int8, payload
+from proxgrid.wire.codec import Key
+from proxgrid.wire.payload import INT8, RAW, UNCHANGED, Encodings
+
+
+class Mark(NamedTuple):
+    """Enough of an array to know later that a node holds it."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    digest: bytes
+
+
+Held = tuple[Mark, ...]
+
+
+class Version(NamedTuple):
+    """An array as the nodes get it: without compression, the app's own."""
+
+    array: Array
+    digest: bytes
+    source: bytes
+    """The digest of the app's array."""
+    previous: bytes = b""
+    step: Array | None = None
+    """Leads here from the version whose digest is `previous`."""
+
+
+class Delivery(NamedTuple):
+    encodings: Encodings
+    parts: list[Array]
+    size: int
+
+
+@dataclass(eq=False)
+class Parcel:
+    """Shared by all the tasks of a broadcast, so that it is encoded once."""
+
+    sources: dict[Key, Array]
+    """The app's arrays. A reply's differences are added to these, so that no rounding is lost."""
+    versions: list[Version]
+    marks: Held = field(init=False)
+    _deliveries: dict[int, tuple[Held, Delivery]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.marks = tuple([Mark(x.array.dtype, x.array.shape, x.digest) for x in self.versions])
+
+    def for_node(self, held: Held) -> Delivery:
+        if id(held) not in self._deliveries:
+            self._deliveries[id(held)] = held, self._plan(held)
+        return self._deliveries[id(held)][1]
+
+    def _plan(self, held: Held) -> Delivery:
+        encodings = [RAW] * len(self.versions)
+        parts: list[Array | None] = [version.array for version in self.versions]
+        for i, (had, mark, version) in enumerate(
+            zip(held, self.marks, self.versions, strict=False)
+        ):
+            if had[:2] != mark[:2]:
+                break
+            if had.digest == mark.digest:
+                encodings[i], parts[i] = UNCHANGED, None
+            elif had.digest == version.previous:
+                encodings[i], parts[i] = INT8, version.step
+        if held and not any(encodings):
+            return self.for_node(())
+        packed = payload.pack(filter(None, parts))
+        size = sum(payload.padded(part.nbytes) for part in packed)
+        return Delivery(encodings if any(encodings) else (), packed, size)
+
+
+def exact(array: Array) -> Version:
+    digest = payload.digest(array)
+    return Version(array, digest, digest)
+
+
+class Compressor:
+    """Follows the broadcast model with a lossy copy, in steps of int8.
+
+    Each step aims from the copy at the true model, so one step's rounding is made good by the next.
+    A node that missed a step is sent the copy itself, and so all nodes start from the same bytes.
+    """
+
+    def __init__(self) -> None:
+        self._copies: dict[Key, Version] = {}
+
+    def follow(self, sources: dict[Key, Array]) -> list[Version]:
+        self._copies.update({key: self._next(key, array) for key, array in sources.items()})
+        return [self._copies[key] for key in sources]
+
+    def _next(self, key: Key, array: Array) -> Version:
+        version, last = exact(array), self._copies.get(key)
+        if last is None or (last.array.dtype, last.array.shape) != (array.dtype, array.shape):
+            return version
+        if last.source == version.source:
+            return last
+        if (encoded := int8.encode(key[1], array, last.array)) is None:
+            return version
+        copy = int8.apply(last.array, encoded[0])
+        copy.detach()
+        return Version(copy, payload.digest(copy), version.source, last.digest, encoded[0])
+
+    def save(self, state: RecordDict) -> None:
+        versions = self._copies.values()
+        state["grid/copies"] = ArrayRecord({str(i): x.array for i, x in enumerate(versions)})
+        state["grid/sources"] = ConfigRecord(
+            {
+                "records": [record for record, _ in self._copies],
+                "names": [name for _, name in self._copies],
+                "digests": [version.source for version in versions],
+            }
+        )
+
+    def restore(self, state: RecordDict) -> None:
+        saved = state["grid/sources"]
+        rows = saved["records"], saved["names"], saved["digests"], state["grid/copies"].values()
+        self._copies = {
+            (record, name): exact(array)._replace(source=source)
+            for record, name, source, array in zip(*rows, strict=True)
+        }

@@ -1,0 +1,66 @@
+"""Room for replies: memory up to a budget, and past it files, so that more nodes cost no memory."""
+
+import shutil
+import tempfile
+import threading
+import weakref
+from collections import deque
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from proxgrid.app.array import Values
+from proxgrid.wire.limits import WireError
+
+MEMORY_BYTES = 192 << 20
+
+
+class SpoolFile:
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._lock = threading.Lock()
+
+    def write(self, offset: int, data: memoryview) -> None:
+        self._file.seek(offset)
+        self._file.write(data)
+        self._file.flush()
+
+    def __call__(self, start: int, stop: int) -> Values:
+        values = np.empty(max(stop - start, 0), np.uint8)
+        with self._lock:
+            self._file.seek(start)
+            self._file.readinto(values.data)  # type: ignore[attr-defined]
+        return values
+
+
+class Spool:
+    """Room comes back when the last array in it is dropped, on whichever thread that happens."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._free_bytes = MEMORY_BYTES
+        self._freed: deque[int] = deque()
+        self._idle_files: list[BinaryIO] = []
+
+    def allocate(self, size: int) -> Values | SpoolFile:
+        while self._freed:
+            self._free_bytes += self._freed.pop()
+        if size <= self._free_bytes:
+            memory = np.empty(size, np.uint8)
+            self._free_bytes -= size
+            weakref.finalize(memory, self._freed.append, size)
+            return memory
+        if size > (free := shutil.disk_usage(self._folder).free) // 2:
+            raise WireError(
+                f"its reply of {size:,} bytes would take over half of the {free:,} bytes that are "
+                f"free on the server's disk"
+            )
+        # Writing over a file's cached pages is many times faster than getting new ones.
+        file = self._idle_files.pop() if self._idle_files else self._new_file()
+        spooled = SpoolFile(file)
+        weakref.finalize(spooled, self._idle_files.append, file)
+        return spooled
+
+    def _new_file(self) -> BinaryIO:
+        return tempfile.TemporaryFile(dir=self._folder)

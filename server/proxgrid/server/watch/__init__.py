@@ -1,0 +1,1 @@
+"""Views of a run, which all read its folder."""
