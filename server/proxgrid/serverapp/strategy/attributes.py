@@ -1,78 +1,102 @@
-"""A strategy's plain attributes as records, so that a subclass resumes without code of its own."""
+"""A strategy's attributes as records, so that a subclass resumes without code of its own.
 
+Their structure is JSON, in which a list is always [kind, content]. Arrays are kept beside it.
+"""
+
+import json
 import logging
+from collections import OrderedDict
 from collections.abc import Callable
-from enum import Enum
 from typing import Any
 
 import numpy as np
 
-from proxgrid.app import ArrayRecord, ConfigRecord, RecordDict
+from proxgrid.app import Array, ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 from proxgrid.app.array import is_tensor
-from proxgrid.app.records import AnyRecord
 
 log = logging.getLogger("proxgrid")
 
-_REBUILD: dict[str, Callable[[Any], object]] = {
-    "record": lambda record: record,
-    "dict": dict,
-    "ndarray": lambda record: record["0"].numpy(),
-    "ndarrays": lambda record: record.to_numpy_ndarrays(),
-    "named ndarrays": lambda record: {name: array.numpy() for name, array in record.items()},
-    "tensors": lambda record: record.to_torch_state_dict(),
+_PLAIN = (type(None), bool, int, float, str)
+_SEQUENCES = (list, tuple, set, frozenset)
+_MAPPINGS = (dict, OrderedDict, ArrayRecord, ConfigRecord, MetricRecord, RecordDict)
+_CONTAINERS: dict[str, Any] = {kind.__name__: kind for kind in (*_SEQUENCES, *_MAPPINGS)}
+_FROM_ARRAY: dict[str, Callable[[Array], object]] = {
+    "Array": lambda array: array,
+    "ndarray": Array.numpy,
+    "scalar": lambda array: array.numpy()[()],
+    "tensor": Array.torch,
+    "bytes": lambda array: array.numpy().tobytes(),
 }
 
 
 def capture(owner: object) -> RecordDict:
-    state, plain, lost = RecordDict(), ConfigRecord(), []
+    arrays, kept, lost = ArrayRecord(), {}, []
     for name, value in vars(owner).items():
-        if value is None or callable(value) or name == "_phase" or isinstance(value, Enum):
+        # Functions are given again when the app builds the strategy. A module also has weights.
+        if name == "_phase" or (callable(value) and not hasattr(value, "state_dict")):
             continue
+        before = len(arrays)
         try:
-            if found := _as_record(value):
-                state[f"{found[0]}:{name}"] = found[1]
-            elif not isinstance(value, tuple):
-                plain[name] = value
-        except TypeError:
+            kept[name] = _encode(dict(value) if isinstance(value, dict) else value, arrays)
+        except (TypeError, RecursionError):
             lost.append(name)
-    state["plain"] = plain
-    if lost:
-        state["lost"] = ConfigRecord({"names": lost})
-    return state
+            for index in range(before, len(arrays)):
+                del arrays[str(index)]
+    attributes = ConfigRecord({"kept": json.dumps(kept), "lost": ", ".join(lost)})
+    return RecordDict.unchecked({"attributes": attributes, "arrays": arrays})
 
 
 def restore(owner: object, state: RecordDict) -> None:
-    for name, value in state["plain"].items():
-        setattr(owner, name, value)
-    for key, record in state.items():
-        kind, _, name = key.partition(":")
-        if name:
-            setattr(owner, name, _REBUILD[kind](record))
-    if "lost" in state:
+    for name, encoded in json.loads(state["attributes"]["kept"]).items():
+        value, current = _decode(encoded, state["arrays"]), getattr(owner, name, None)
+        if isinstance(value, dict) and isinstance(current, dict):
+            # In place, so that a defaultdict or a Counter stays one.
+            current.clear()
+            current.update(value)
+        else:
+            setattr(owner, name, value)
+
+
+def warn_of_losses(owner: object, state: RecordDict) -> None:
+    if lost := state["attributes"]["lost"]:
         log.warning(
             "%s resumes without its attributes %s; if they change from round to round, "
             "override state_dict and load_state_dict",
             type(owner).__name__,
-            ", ".join(state["lost"]["names"]),
+            lost,
         )
 
 
-def _as_record(value: object) -> tuple[str, AnyRecord] | None:
-    if isinstance(value, int | float | str):
-        return None
-    if isinstance(value, AnyRecord):
-        return "record", value.copy()
-    if isinstance(value, np.ndarray):
-        return "ndarray", ArrayRecord([value])
-    if isinstance(value, list) and value and isinstance(value[0], np.ndarray):
-        return "ndarrays", ArrayRecord(value)
-    if isinstance(value, dict):
-        first = next(iter(value.values()), None)
-        if is_tensor(first):
-            return "tensors", ArrayRecord(value)
-        if isinstance(first, np.ndarray):
-            return "named ndarrays", ArrayRecord(value)
-        return "dict", ConfigRecord(value)
-    if is_tensor(value):
-        raise TypeError("a tensor's device and gradient cannot be kept")
-    return None
+def _encode(value: Any, arrays: ArrayRecord) -> object:
+    kind = type(value)
+    if kind in _PLAIN:
+        return value
+    if kind in _SEQUENCES:
+        return [kind.__name__, [_encode(item, arrays) for item in value]]
+    if kind in _MAPPINGS:
+        return [kind.__name__, [[_encode(k, arrays), _encode(x, arrays)] for k, x in value.items()]]
+    if kind in (Array, np.ndarray):
+        name = kind.__name__
+    elif kind is bytes:
+        name, value = "bytes", np.frombuffer(value, np.uint8)
+    elif isinstance(value, np.generic):
+        name = "scalar"
+    elif is_tensor(value) and value.is_cpu and not value.requires_grad:
+        name = "tensor"
+    else:
+        raise TypeError(f"a {kind.__name__} cannot be kept")
+    key = str(len(arrays))
+    arrays[key] = value
+    return [name, key]
+
+
+def _decode(encoded: Any, arrays: ArrayRecord) -> Any:
+    if not isinstance(encoded, list):
+        return encoded
+    name, content = encoded
+    if name in _FROM_ARRAY:
+        return _FROM_ARRAY[name](arrays[content])
+    kind = _CONTAINERS[name]
+    if kind in _SEQUENCES:
+        return kind(_decode(item, arrays) for item in content)
+    return kind({_decode(key, arrays): _decode(item, arrays) for key, item in content})

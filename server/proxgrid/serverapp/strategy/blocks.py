@@ -2,9 +2,10 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,7 +14,11 @@ from proxgrid.app.array import Values
 from proxgrid.app.dtypes import PACKED, is_float, numpy_dtype
 from proxgrid.app.errors import ProxgridError
 
-BLOCK_VALUES = 1 << 16
+BLOCK_VALUES = 1 << 17
+STACK_VALUES = 1 << 19
+SLAB_VALUES = 1 << 22
+"""Results share allocations of this size: NumPy asks for huge pages, which are far cheaper to
+touch, only for large ones."""
 THREADS = min(os.cpu_count() or 1, 4)
 
 Model = Mapping[str, Array]
@@ -23,8 +28,7 @@ class NotFinite(Exception):
     """A result has NaN or infinity where the sent model has none: look for the reply at fault."""
 
 
-@dataclass(frozen=True, slots=True)
-class Block:
+class Block(NamedTuple):
     """A flat range of one large array, or several whole small ones of one dtype, end to end."""
 
     dtype: str
@@ -33,10 +37,21 @@ class Block:
     stop: int
 
     def read(self, model: Model) -> Values:
-        """This block of a model, in that model's dtype. Do not write to it."""
+        """This block of a model, in that model's dtype. Do not write to it.
+
+        A complex number is given as two real ones, so that no rule needs a case for it.
+        """
         if len(self.names) == 1:
-            return model[self.names[0]].read(self.start, self.stop)
-        return np.concatenate([model[name].read() for name in self.names])
+            values = model[self.names[0]].read(self.start, self.stop)
+        else:
+            parts = [model[name].read() for name in self.names]
+            try:
+                values = np.concatenate(parts)
+            except TypeError:  # no common dtype, as with float16 and bfloat16
+                values = np.concatenate(parts, dtype=np.float64, casting="unsafe")
+        if self.dtype == "complex64":
+            return values.astype(np.complex64, copy=False).view(np.float32)
+        return values
 
 
 def blocks(like: Model, size: int = BLOCK_VALUES) -> Iterator[Block]:
@@ -45,7 +60,8 @@ def blocks(like: Model, size: int = BLOCK_VALUES) -> Iterator[Block]:
     filled: dict[str, int] = {}
     for name, array in like.items():
         dtype = array.dtype
-        if array.size > size // 2:
+        # To join arrays costs a copy, which pays only if they are small.
+        if array.size > size // 4:
             for start in range(0, array.size, size):
                 yield Block(dtype, (name,), start, min(start + size, array.size))
             continue
@@ -55,6 +71,38 @@ def blocks(like: Model, size: int = BLOCK_VALUES) -> Iterator[Block]:
         filled[dtype] = filled.get(dtype, 0) + array.size
     for dtype, rest in names.items():
         yield Block(dtype, tuple(rest), 0, filled[dtype])
+
+
+def stack_size(models: int) -> int:
+    """A size for blocks that are read from all models at once, so that more take no more memory."""
+    return max(min(STACK_VALUES // models, BLOCK_VALUES), 1)
+
+
+def allocate(
+    like: Model, size: int = BLOCK_VALUES, retype: Callable[[str], str] = str
+) -> tuple[ArrayRecord, dict[Block, Values]]:
+    """A blank model with the names and shapes of `like`, and where to write each of its blocks."""
+    arrays, places = {}, {}
+    left = Counter[str]()
+    for array in like.values():
+        left[array.dtype] += array.size
+    spare: dict[str, Values] = {}
+    for block in blocks(like, size):
+        if block.start == 0:
+            kind, dtype = block.dtype, retype(block.dtype)
+            count = sum([like[name].size for name in block.names])
+            if kind not in spare or spare[kind].size < count:
+                spare[kind] = np.empty(max(count, min(left[kind], SLAB_VALUES)), numpy_dtype(dtype))
+            whole, spare[kind], start = spare[kind][:count], spare[kind][count:], 0
+            left[kind] -= count
+            for name in block.names:
+                array = like[name]
+                flat = whole[start : start + array.size]
+                arrays[name] = Array.backed_by(flat, dtype, array.shape)
+                start += array.size
+        place = whole[block.start : block.stop]
+        places[block] = place.view(np.float32) if dtype == "complex64" else place
+    return ArrayRecord.unchecked({name: arrays[name] for name in like}), places
 
 
 def assemble(
@@ -68,42 +116,37 @@ def assemble(
     `compute` is called on several threads. Raises NotFinite unless `sent` excuses every value that
     is not finite.
     """
-    flats: dict[str, Values] = {}
-    work: list[tuple[Block, Values]] = []
-    for block in blocks(like, size):
-        first = block.names[0]
-        if block.dtype == PACKED:
-            raise ProxgridError(f"array {first!r} cannot be aggregated: its dtype is {PACKED}")
-        if block.start == 0:
-            sizes = [like[name].size for name in block.names]
-            whole, start = np.empty(sum(sizes), numpy_dtype(block.dtype)), 0
-            for name, length in zip(block.names, sizes, strict=True):
-                flats[name] = whole[start : start + length]
-                start += length
-        work.append((block, whole[block.start : block.stop]))
+    model, places = allocate(like, size)
+    work = iter(list(places))
 
-    def fill(share: Sequence[tuple[Block, Values]]) -> None:
+    def fill() -> None:
         with np.errstate(all="ignore"):
-            for block, out in share:
-                if spoilt(round_into(out, compute(block), block.dtype), block, sent):
+            for block in work:
+                if block.dtype == PACKED:
+                    raise ProxgridError(
+                        f"array {block.names[0]!r} cannot be aggregated: its dtype is {PACKED}"
+                    )
+                if spoilt(round_into(places[block], compute(block)), block, sent):
                     raise NotFinite
 
-    if len(work) < 8:
-        fill(work)
+    if sum([place.size for place in places.values()]) < 2 * size:
+        fill()
     else:
         with ThreadPoolExecutor(THREADS) as pool:
-            list(pool.map(fill, [work[i::THREADS] for i in range(THREADS)]))
-    return ArrayRecord.unchecked(
-        {name: Array.backed_by(flats[name], x.dtype, x.shape) for name, x in like.items()}
-    )
+            helpers = [pool.submit(fill) for _ in range(THREADS - 1)]
+            fill()
+            for helper in helpers:
+                helper.result()
+    return model
 
 
-def round_into(out: Values, values: Values, dtype: str) -> Values:
+def round_into(out: Values, values: Values) -> Values:
     """Store the nearest values. Returns whichever of the two would show NaN or an overflow."""
-    if values.dtype == out.dtype or is_float(dtype) or out.dtype.kind == "c":
+    if values.dtype == out.dtype or out.dtype.kind not in "biu":
         np.copyto(out, values, casting="unsafe")
         return out
-    if dtype == "bool":
+    values = values.astype(np.float64, copy=False)
+    if out.dtype.kind == "b":
         np.greater(values, 0.5, out=out)
     else:
         limits = np.iinfo(out.dtype)
@@ -121,34 +164,37 @@ def spoilt(values: Values, block: Block, sent: Model | None) -> bool:
 
 
 def weighted_mean(models: Sequence[Model], weights: Sequence[float]) -> Callable[[Block], Values]:
-    """For `assemble`: the mean in double precision, summed in the order given."""
+    """For `assemble`: the mean of the models, which are read one at a time."""
+    return lambda block: mean(map(block.read, models), weights, block.dtype)
+
+
+def mean(rows: Iterable[Values], weights: Sequence[float], dtype: str) -> Values:
+    """A new array: the mean in double precision, summed in the order given.
+
+    Where all rows agree, rounding it to `dtype` gives their value.
+    """
     # Scaling by a power of two loses nothing, and with a total below 1 the sum cannot overflow.
     exponent = math.frexp(max(weights))[1] + len(weights).bit_length()
-    scaled = [math.ldexp(weight, -exponent) for weight in weights]
-    total = math.fsum(scaled)
-
-    def compute(block: Block) -> Values:
-        wide = np.complex128 if block.dtype == "complex64" else np.float64
-        first = block.read(models[0])
-        mean: Values = first.astype(wide)
-        mean *= scaled[0]
-        term = np.empty_like(mean)
-        # Rounding to a narrower dtype gives back a value on which all agree. These need help.
-        agree = np.ones(mean.size, bool) if block.dtype in ("float64", "int64", "uint64") else None
-        for model, weight in zip(models[1:], scaled[1:], strict=True):
-            values = block.read(model)
-            np.copyto(term, values, casting="unsafe")
-            term *= weight
-            mean += term
-            if agree is not None:
-                agree &= values == first
-        mean /= total
-        if agree is None:
-            return mean
-        if block.dtype != "float64" and first.dtype == block.dtype and np.isfinite(mean).all():
-            rounded = np.empty_like(first)
-            round_into(rounded, mean, block.dtype)
-            mean = rounded
-        return np.where(agree, first, mean)
-
-    return compute
+    weights = [math.ldexp(weight, -exponent) for weight in weights]
+    pairs = zip(rows, weights, strict=True)
+    first, weight = next(pairs)
+    total: Values = first.astype(np.float64)
+    total *= weight
+    term = np.empty_like(total)
+    # Rounding to a narrower dtype undoes the error of the sum. These have no bits to spare.
+    agree = np.ones(total.size, bool) if dtype in ("float64", "int64", "uint64") else None
+    for values, weight in pairs:
+        np.copyto(term, values, casting="unsafe")
+        term *= weight
+        total += term
+        if agree is not None:
+            agree &= values == first
+    total /= math.fsum(weights)
+    if agree is None:
+        return total
+    if not is_float(dtype) and first.dtype == dtype and np.isfinite(total).all():
+        rounded = np.empty_like(first)
+        round_into(rounded, total)
+        total = rounded
+    np.copyto(total, first, where=agree, casting="unsafe")
+    return total

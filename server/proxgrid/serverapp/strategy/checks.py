@@ -14,6 +14,18 @@ def number(name: str, value: float, low: float = 0.0, high: float = math.inf) ->
     return float(value)
 
 
+def below(name: str, value: float, limit: float) -> float:
+    if number(name, value, high=limit) == limit:
+        raise ValueError(f"{name} must be less than {limit:g}, not {value!r}")
+    return float(value)
+
+
+def positive(name: str, value: float) -> float:
+    if number(name, value) == 0:
+        raise ValueError(f"{name} must be more than 0, not {value!r}")
+    return float(value)
+
+
 def count(name: str, value: int, low: int = 0) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise TypeError(f"{name} must be a whole number, not {value!r}")

@@ -2,57 +2,48 @@
 
 import logging
 from collections.abc import Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass
 
 from proxgrid.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
 from proxgrid.serverapp.grid import Grid
 from proxgrid.serverapp.strategy import checks
 from proxgrid.serverapp.strategy.blocks import Model, NotFinite, assemble, weighted_mean
 from proxgrid.serverapp.strategy.metrics import MetricsAggregator, aggregate_metricrecords
-from proxgrid.serverapp.strategy.replies import Update, finite, weighted, well_shaped
-from proxgrid.serverapp.strategy.sampling import sample_nodes
+from proxgrid.serverapp.strategy.replies import (
+    Update,
+    finite,
+    reject_weightless,
+    weighted,
+    well_shaped,
+)
+from proxgrid.serverapp.strategy.sampling import Sampling
 from proxgrid.serverapp.strategy.strategy import Strategy
 
 log = logging.getLogger("proxgrid")
 
 
-class FedAvg(Strategy):
+@dataclass(eq=False)
+class FedAvg(Sampling, Strategy):
     """The next model is the mean of the nodes' models, weighted by `weighted_by_key`.
 
-    Each phase waits for the minimum number of nodes, and then samples
-    `max(floor(fraction * connected), min_*_nodes)` of them. A fraction of 0 skips the phase.
     Once the fraction `wrap_up_at` of the training nodes have replied, the others are asked to reply
     with the work that they have done.
     """
 
-    def __init__(
-        self,
-        fraction_train: float = 1.0,
-        fraction_evaluate: float = 1.0,
-        min_train_nodes: int = 2,
-        min_evaluate_nodes: int = 2,
-        min_available_nodes: int = 2,
-        weighted_by_key: str = "num-examples",
-        arrayrecord_key: str = "arrays",
-        configrecord_key: str = "config",
-        train_metrics_aggr_fn: MetricsAggregator | None = None,
-        evaluate_metrics_aggr_fn: MetricsAggregator | None = None,
-        *,
-        seed: int = 0,
-        wrap_up_at: float | None = None,
-    ) -> None:
-        self.fraction_train = checks.number("fraction_train", fraction_train, high=1)
-        self.fraction_evaluate = checks.number("fraction_evaluate", fraction_evaluate, high=1)
-        self.min_train_nodes = checks.count("min_train_nodes", min_train_nodes)
-        self.min_evaluate_nodes = checks.count("min_evaluate_nodes", min_evaluate_nodes)
-        self.min_available_nodes = checks.count("min_available_nodes", min_available_nodes)
-        self.weighted_by_key = weighted_by_key
-        self.arrayrecord_key = arrayrecord_key
-        self.configrecord_key = configrecord_key
-        self.train_metrics_aggr_fn = train_metrics_aggr_fn or aggregate_metricrecords
-        self.evaluate_metrics_aggr_fn = evaluate_metrics_aggr_fn or aggregate_metricrecords
-        self.seed = checks.count("seed", seed)
-        if wrap_up_at is not None:
-            self.wrap_up_at = checks.number("wrap_up_at", wrap_up_at, low=0.01, high=1)
+    weighted_by_key: str = "num-examples"
+    arrayrecord_key: str = "arrays"
+    configrecord_key: str = "config"
+    train_metrics_aggr_fn: MetricsAggregator | None = None
+    evaluate_metrics_aggr_fn: MetricsAggregator | None = None
+    _: KW_ONLY
+    wrap_up_at: float | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.train_metrics_aggr_fn = self.train_metrics_aggr_fn or aggregate_metricrecords
+        self.evaluate_metrics_aggr_fn = self.evaluate_metrics_aggr_fn or aggregate_metricrecords
+        if self.wrap_up_at is not None:
+            self.wrap_up_at = checks.number("wrap_up_at", self.wrap_up_at, low=0.01, high=1)
 
     def summary(self) -> None:
         log.info(
@@ -67,35 +58,44 @@ class FedAvg(Strategy):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         self.phase.sent = arrays
-        nodes = self._sample(grid, server_round, "train", self.fraction_train, self.min_train_nodes)
+        nodes = self.sample(grid, server_round, MessageType.TRAIN, self.phase.timeout)
         return self._messages(nodes, MessageType.TRAIN, server_round, arrays, config)
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        nodes = self._sample(
-            grid, server_round, "evaluate", self.fraction_evaluate, self.min_evaluate_nodes
-        )
+        nodes = self.sample(grid, server_round, MessageType.EVALUATE, self.phase.timeout)
         return self._messages(nodes, MessageType.EVALUATE, server_round, arrays, config)
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        sent = self.phase.sent or None
+        replies, sent = list(replies), self.phase.sent or None
         counted = weighted(replies, self.weighted_by_key, self.reject)
         like, updates = well_shaped(counted, self.arrayrecord_key, sent, self.reject)
-        if not updates:
-            return None, None
-        try:
-            arrays = self.combine(updates, like, sent)
-        except NotFinite:
-            # Checking only the result saves a pass over every reply when all is well.
-            updates = finite(updates, like, sent, self.reject)
-            if not updates:
-                return None, None
-            arrays = self.combine(updates, like, sent)
-        contents = [update.message.content for update in updates]
-        return arrays, self.train_metrics_aggr_fn(contents, self.weighted_by_key)
+        while updates:
+            try:
+                chosen = self.select(updates, like, sent)
+                arrays = self.combine(chosen, like, sent)
+            except NotFinite:
+                # Checking only the result saves a pass over every reply when all is well.
+                kept = finite(updates, like, sent, self.reject)
+                if len(kept) == len(updates):
+                    for update in updates:
+                        self.reject(update.message, "the replies are finite, but the result is not")
+                    break
+                updates = kept
+            else:
+                messages = [update.message for update in chosen]
+                return arrays, self._combine_metrics(self.train_metrics_aggr_fn, messages)
+        reject_weightless(replies, self.weighted_by_key, self.reject)
+        return None, None
+
+    def select(
+        self, updates: Sequence[Update], like: ArrayRecord, sent: ArrayRecord | None
+    ) -> Sequence[Update]:
+        """The updates whose models and metrics count. It may raise NotFinite, as `combine` does."""
+        return updates
 
     def combine(
         self, updates: Sequence[Update], like: ArrayRecord, sent: ArrayRecord | None
@@ -108,30 +108,24 @@ class FedAvg(Strategy):
         """
         models = [update.arrays for update in updates]
         mean = weighted_mean(models, [update.weight for update in updates])
-        result = like.copy()
-        result.update(assemble(changed(models, like, sent), mean, sent))
-        return result
+        return replaced(like, assemble(changed(models, like, sent), mean, sent))
 
     def aggregate_evaluate(
         self, server_round: int, replies: Iterable[Message]
     ) -> MetricRecord | None:
-        counted = weighted(replies, self.weighted_by_key, self.reject)
-        contents = [reply.content for reply, _ in counted]
-        return self.evaluate_metrics_aggr_fn(contents, self.weighted_by_key) if contents else None
+        replies = list(replies)
+        if counted := weighted(replies, self.weighted_by_key, self.reject):
+            return self._combine_metrics(
+                self.evaluate_metrics_aggr_fn, [reply for reply, _ in counted]
+            )
+        reject_weightless(replies, self.weighted_by_key, self.reject)
+        return None
 
-    def _sample(
-        self, grid: Grid, server_round: int, phase: str, fraction: float, at_least: int
-    ) -> list[int]:
-        if fraction == 0:
-            return []
-        return sample_nodes(
-            grid,
-            fraction=fraction,
-            at_least=at_least,
-            available=self.min_available_nodes,
-            timeout=self.phase.timeout,
-            draw=f"{self.seed} {server_round} {phase}",
-        )
+    def _combine_metrics(
+        self, function: MetricsAggregator | None, replies: list[Message]
+    ) -> MetricRecord:
+        contents = [reply.content for reply in replies]
+        return (function or aggregate_metricrecords)(contents, self.weighted_by_key)
 
     def _messages(
         self,
@@ -142,11 +136,11 @@ class FedAvg(Strategy):
         config: ConfigRecord,
     ) -> list[Message]:
         # Each node gets a config of its own, so that a subclass can change one node's.
-        config = ConfigRecord({**config, "server-round": server_round})
+        settings = {**config, "server-round": server_round}
         return [
             Message(
                 RecordDict.unchecked(
-                    {self.arrayrecord_key: arrays, self.configrecord_key: config.copy()}
+                    {self.arrayrecord_key: arrays, self.configrecord_key: ConfigRecord(settings)}
                 ),
                 node,
                 message_type,
@@ -156,8 +150,12 @@ class FedAvg(Strategy):
         ]
 
 
-def changed(models: Sequence[Model], like: ArrayRecord, sent: ArrayRecord | None) -> Model:
+def changed(models: Sequence[Model], like: Model, sent: Model | None) -> Model:
     """The arrays of `like` that some node did not give back as they were sent."""
     if sent is None:
         return like
     return {name: x for name, x in sent.items() if not all(model[name] == x for model in models)}
+
+
+def replaced(model: Model, arrays: Model) -> ArrayRecord:
+    return ArrayRecord.unchecked(dict(model.items()) | dict(arrays.items()))

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable
+from dataclasses import KW_ONLY, dataclass, field, fields
 
 from proxgrid.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from proxgrid.app.errors import ProxgridError
@@ -9,7 +10,6 @@ from proxgrid.app.message import MU_KEY
 from proxgrid.serverapp.grid import Grid
 from proxgrid.serverapp.strategy import checks
 from proxgrid.serverapp.strategy.fedavg import FedAvg
-from proxgrid.serverapp.strategy.metrics import MetricsAggregator
 
 log = logging.getLogger("proxgrid")
 
@@ -17,6 +17,7 @@ MU_STEP = 0.1
 FALLS_BEFORE_LOWERING = 5
 
 
+@dataclass(eq=False)
 class FedProx(FedAvg):
     """FedAvg, with "proximal-mu" in the config of each train message.
 
@@ -24,42 +25,15 @@ class FedProx(FedAvg):
     rises, and falls by 0.1, not below 0, after it has fallen five times in a row.
     """
 
-    def __init__(
-        self,
-        fraction_train: float = 1.0,
-        fraction_evaluate: float = 1.0,
-        min_train_nodes: int = 2,
-        min_evaluate_nodes: int = 2,
-        min_available_nodes: int = 2,
-        weighted_by_key: str = "num-examples",
-        arrayrecord_key: str = "arrays",
-        configrecord_key: str = "config",
-        train_metrics_aggr_fn: MetricsAggregator | None = None,
-        evaluate_metrics_aggr_fn: MetricsAggregator | None = None,
-        proximal_mu: float = 0.0,
-        *,
-        seed: int = 0,
-        wrap_up_at: float | None = None,
-        adaptive_mu: str | None = None,
-    ) -> None:
-        super().__init__(
-            fraction_train,
-            fraction_evaluate,
-            min_train_nodes,
-            min_evaluate_nodes,
-            min_available_nodes,
-            weighted_by_key,
-            arrayrecord_key,
-            configrecord_key,
-            train_metrics_aggr_fn,
-            evaluate_metrics_aggr_fn,
-            seed=seed,
-            wrap_up_at=wrap_up_at,
-        )
-        if adaptive_mu is not None and not isinstance(adaptive_mu, str):
-            raise TypeError(f"adaptive_mu is the name of a train metric, not {adaptive_mu!r}")
-        self.proximal_mu = checks.number("proximal_mu", proximal_mu)
-        self.adaptive_mu = adaptive_mu
+    proximal_mu: float = 0.0
+    _: KW_ONLY
+    adaptive_mu: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.adaptive_mu, str | None):
+            raise TypeError(f"adaptive_mu is the name of a train metric, not {self.adaptive_mu!r}")
+        self.proximal_mu = checks.number("proximal_mu", self.proximal_mu)
         self._last_loss: float | None = None
         self._falls = 0
 
@@ -98,3 +72,34 @@ class FedProx(FedAvg):
         elif self._falls == FALLS_BEFORE_LOWERING:
             self.proximal_mu = max(0.0, round(self.proximal_mu - MU_STEP, 12))
             self._falls = 0
+
+
+@dataclass(eq=False)
+class Variant(FedProx):
+    """The base of strategies that aggregate in another way. Their nodes may still use the term."""
+
+    proximal_mu: float = field(default=0.0, kw_only=True)
+
+    def summary(self) -> None:
+        super().summary()
+        shared = {setting.name for setting in fields(Variant)}
+        if own := [x.name for x in fields(self) if x.init and x.name not in shared]:
+            log.info("Aggregation: %s", ", ".join(f"{x} = {getattr(self, x)}" for x in own))
+
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        # An app written for Flower can give these strategies a mu only through its train_config.
+        if MU_KEY in config and not (self.proximal_mu or self.adaptive_mu):
+            return FedAvg.configure_train(self, server_round, arrays, config, grid)
+        return super().configure_train(server_round, arrays, config, grid)
+
+    def warn_if_few(self, replies: int, needed: int, purpose: str) -> None:
+        if replies < needed:
+            log.warning(
+                "%s needs %d usable replies to %s, and has %d; it goes on without that guarantee",
+                type(self).__name__,
+                needed,
+                purpose,
+                replies,
+            )

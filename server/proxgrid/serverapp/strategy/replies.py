@@ -8,10 +8,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from proxgrid.app import ArrayRecord, Message, MetricRecord, RecordDict
-from proxgrid.app.dtypes import numpy_dtype
+from proxgrid.app.dtypes import PACKED, numpy_dtype
 from proxgrid.serverapp.strategy.blocks import Block, blocks, round_into, spoilt
 
 Reject = Callable[[Message, str], None]
+
+_NOT_REAL = ("complex64", PACKED)
+"""Arrays of any other dtype can be converted to the model's."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +37,6 @@ def weight_of(content: RecordDict, key: str) -> object:
 def weighted(replies: Iterable[Message], key: str, reject: Reject) -> list[tuple[Message, float]]:
     """The replies that have a positive weight, with it, in the order of the nodes' names."""
     kept: list[tuple[Message, float]] = []
-    weightless = []
     for reply in sorted(replies, key=lambda x: (x.metadata.src_node_name, x.metadata.src_node_id)):
         if reply.has_error():
             reject(reply, reply.error.reason or f"error {reply.error.code}")
@@ -44,14 +46,16 @@ def weighted(replies: Iterable[Message], key: str, reject: Reject) -> list[tuple
             reject(reply, f"its {key!r} is a list, not a number")
         elif not 0 <= weight < math.inf:
             reject(reply, f"its {key!r} is {weight}, not a finite number from 0 up")
-        elif weight == 0:
-            weightless.append(reply)
-        else:
+        elif weight > 0:
             kept.append((reply, weight))
-    if not kept:
-        for reply in weightless:
-            reject(reply, f"its {key!r} is 0")
     return kept
+
+
+def reject_weightless(replies: Iterable[Message], key: str, reject: Reject) -> None:
+    """A weight of 0 is no fault, and is named only when no other reply is left."""
+    for reply in replies:
+        if reply.has_content() and weight_of(reply.content, key) == 0:
+            reject(reply, f"its {key!r} is 0")
 
 
 def well_shaped(
@@ -73,10 +77,16 @@ def well_shaped(
         sent = updates[kinds.index(Counter(kinds).most_common(1)[0][0])].arrays
     wanted, kept = _shapes(sent), []
     for update, found in zip(updates, shapes, strict=True):
-        if found == wanted:
-            kept.append(update)
-        else:
+        if found != wanted:
             reject(update.message, _difference(wanted, found))
+        elif odd := [
+            f"its array {name!r} has dtype {array.dtype}, not {sent[name].dtype}"
+            for name, array in update.arrays.items()
+            if array.dtype in _NOT_REAL and array.dtype != sent[name].dtype
+        ]:
+            reject(update.message, odd[0])
+        else:
+            kept.append(update)
     return sent, kept
 
 
@@ -87,8 +97,8 @@ def finite(
 
     def bad(block: Block, arrays: ArrayRecord) -> bool:
         values = block.read(arrays)
-        out = np.empty(values.size, numpy_dtype(block.dtype))
-        return spoilt(round_into(out, values, block.dtype), block, sent)
+        dtype = "float32" if block.dtype == "complex64" else block.dtype
+        return spoilt(round_into(np.empty(values.size, numpy_dtype(dtype)), values), block, sent)
 
     def first_bad(arrays: ArrayRecord) -> str | None:
         suspects = (name for block in blocks(like) if bad(block, arrays) for name in block.names)

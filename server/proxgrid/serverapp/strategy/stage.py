@@ -52,11 +52,13 @@ class Stage:
             while last < num_rounds and not (best and best.out_of_patience):
                 last += 1
                 self._round(last)
-                if self.empty_rounds >= min(MAX_EMPTY_ROUNDS, num_rounds or 1):
-                    rounds = "rounds in a row" if self.empty_rounds > 1 else "round"
-                    raise ProxgridError(
-                        f"{self.empty_rounds} {rounds} had no usable reply, for the reasons above"
-                    )
+                if self.empty_rounds >= MAX_EMPTY_ROUNDS:
+                    break
+            if self.empty_rounds >= min(MAX_EMPTY_ROUNDS, last or 1):
+                rounds = "rounds in a row" if self.empty_rounds > 1 else "round"
+                raise ProxgridError(
+                    f"{self.empty_rounds} {rounds} had no usable reply, for the reasons above"
+                )
         finally:
             strategy.phase.sent = None
             self.grid.end_stage(self.result.arrays, self.result.best_arrays)
@@ -75,9 +77,6 @@ class Stage:
             trained, evaluated = self._train(record), self._evaluate(record)
             if (evaluated if trained is None else trained) is False:
                 record.note = "no usable reply, so the model is kept"
-                self.empty_rounds += 1
-            else:
-                self.empty_rounds = 0
         if self.evaluate_fn:
             _add(record, "central", self.evaluate_fn(number, self.result.arrays.copy()))
         self._count(record)
@@ -155,6 +154,7 @@ class Stage:
 
     def _count(self, record: Round) -> None:
         self.result.add(record)
+        self.empty_rounds = self.empty_rounds + 1 if record.note else 0
         if self.best:
             self.best.consider(record)
             self.result.best_round = self.best.round
@@ -165,7 +165,7 @@ class Stage:
             state["best"] = self.result.best_arrays
         for phase, config in self.configs.items():
             if config:
-                state[phase] = config.copy()
+                state[phase] = ConfigRecord(config)
         for name, record in self.strategy.state_dict().items():
             state[f"strategy/{name}"] = record.copy()
         return state
@@ -175,7 +175,7 @@ class Stage:
         for record in restored.rounds:
             self._count(record)
         self.result.arrays, self.result.best_arrays = state["model"], state.get("best")
-        self.configs = {phase: state.get(phase, ConfigRecord()) for phase in self.configs}
+        self.configs = {phase: ConfigRecord(state.get(phase)) for phase in self.configs}
         own = {key[9:]: record for key, record in state.items() if key.startswith("strategy/")}
         self.strategy.load_state_dict(RecordDict(own))
 

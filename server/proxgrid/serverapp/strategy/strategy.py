@@ -71,13 +71,15 @@ class Strategy(ABC):
     def state_dict(self) -> RecordDict:
         """What must outlive a crash of the server. It is saved after each round.
 
-        By default, every attribute that is a number, a string, a list of such, an array, a list or
-        dict of arrays, or a record.
+        By default, every attribute made of None, numbers, strings, arrays and records, in any
+        nesting of lists, tuples, sets and dicts.
         """
         return attributes.capture(self)
 
     def load_state_dict(self, state: RecordDict) -> None:
         attributes.restore(self, state)
+        if type(self).load_state_dict is Strategy.load_state_dict:
+            attributes.warn_of_losses(self, state)
 
     def start(
         self,
