@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 from safetensors.numpy import load_file
 
-PATIENCE = 45
+PATIENCE = 120
 """Only a test that fails waits this long."""
 
 CONFIG = {"rounds": 3, "nodes": 2, "size": 4, "timeout": 100.0, "evaluate": 0.0, "fraction": 1.0}

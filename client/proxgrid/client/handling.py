@@ -4,13 +4,11 @@ import functools
 import math
 import time
 
-import numpy as np
-
-from proxgrid.app import Array, ConfigRecord, Context, RecordDict
-from proxgrid.app.dtypes import is_float
+from proxgrid.app import ConfigRecord, Context, RecordDict
 from proxgrid.app.errors import ProxgridError, describe
 from proxgrid.app.message import MU_KEY, MessageType
 from proxgrid.app.seeding import seed_generators
+from proxgrid.client.drift import squared_distances
 from proxgrid.client.loans import Loans
 from proxgrid.client.orders import Answer, Order, SharedControl, error_answer
 from proxgrid.client.segment import Segment
@@ -19,12 +17,10 @@ from proxgrid.clientapp import ClientApp
 from proxgrid.v1 import grid_pb2 as pb
 from proxgrid.v1.message_pb2 import ERROR_CODE_APP_RAISED
 from proxgrid.wire import codec, frames, int8
-from proxgrid.wire.codec import Key
 from proxgrid.wire.limits import WireError
 from proxgrid.wire.payload import INT8, RAW, UNCHANGED
 
 _open_segment = functools.lru_cache(maxsize=32)(Segment)
-_PIECE = 1 << 16
 
 
 class Handler:
@@ -72,13 +68,14 @@ class Handler:
         reply.ignored_mu = any(MU_KEY not in config.keys_read for config in with_mu)
         bases = {slot.key: array for slot, array in zip(slots, arrays, strict=True)}
         new = codec.encode_outcome(outcome, reply.message)
-        encodings, parts, changed = [], [], []
+        moved = squared_distances(new, bases)
+        encodings, parts = [], []
         for key, array in new.items():
             base, owed = bases.get(key), state.owed.pop(key, None)
-            if base and base == array:
+            if base and not moved.get(key, 0) > 0 and base == array:
                 encodings.append(UNCHANGED)
+                moved.pop(key, None)
                 continue
-            changed.append(key)
             if task.compress and (encoded := int8.encode(key[1], array, base, owed)):
                 encodings.append(INT8)
                 array, state.owed[key] = encoded
@@ -88,7 +85,7 @@ class Handler:
         if any(encodings):
             reply.encodings.extend(encodings)
         if is_train and new and bases:
-            reply.drift = _drift(changed, new, bases)
+            reply.drift = math.sqrt(sum(moved.values()))
         keep = [task.state_id, *task.kept_state_ids]
         reply.state_saved = self._states.save(seat.states, task.id, state, keep)
         spans = loans.place(parts)
@@ -104,22 +101,3 @@ def _configs_with_mu(content: RecordDict) -> list[ConfigRecord]:
                 found.append(record)
             record.keys_read.clear()
     return found
-
-
-def _drift(changed: list[Key], new: dict[Key, Array], bases: dict[Key, Array]) -> float:
-    """‖w − w_t‖ over the floating-point arrays, matched by name even if their record's differs."""
-    by_name = {name: array for (_, name), array in reversed(bases.items())}
-    total = 0.0
-    with np.errstate(all="ignore"):
-        for key in changed:
-            array, base = new[key], bases.get(key) or by_name.get(key[1])
-            if base and base.shape == array.shape and is_float(array.dtype):
-                wide = np.float64 if array.dtype == "float64" else np.float32
-                for start in range(0, array.size, _PIECE):
-                    ours, theirs = (
-                        array.read(start, start + _PIECE),
-                        base.read(start, start + _PIECE),
-                    )
-                    moved = np.subtract(ours, theirs, dtype=wide, casting="unsafe")
-                    total += float(moved.dot(moved))
-    return math.sqrt(total)

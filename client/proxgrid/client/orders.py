@@ -1,12 +1,12 @@
 """What a daemon and its own worker say to each other, over the worker's standard input and output.
 
-Both ends are ours, so these are pickled. What came from the network stays bytes inside them.
+They travel as plain tuples. What came from the network stays bytes inside them.
 """
 
+import marshal
 import math
-import pickle
 import time
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from proxgrid.app import Error, Message, Metadata, UserConfig
 from proxgrid.app.context import TaskControl
@@ -35,6 +35,14 @@ class Order(NamedTuple):
     """A Task, whose arrays are all in the inbox, raw."""
     download_seconds: float
 
+    def dumps(self) -> bytes:
+        return dumps((tuple(self.seat), self.task, self.download_seconds))
+
+    @staticmethod
+    def loads(data: bytes) -> "Order":
+        seat, task, download_seconds = marshal.loads(data)
+        return Order(Seat(*seat), task, download_seconds)
+
 
 class Answer(NamedTuple):
     frame: bytes
@@ -50,8 +58,8 @@ def error_answer(task_id: int, code: int, reason: str) -> Answer:
     return Answer(frame.SerializeToString(), [], reason)
 
 
-def dumps(value: object) -> bytes:
-    data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+def dumps(value: Any) -> bytes:
+    data = marshal.dumps(value)
     return len(data).to_bytes(HEAD_BYTES) + data
 
 

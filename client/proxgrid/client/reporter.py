@@ -11,6 +11,9 @@ from proxgrid.v1 import grid_pb2 as pb
 
 log = logging.getLogger("proxgrid")
 
+QUIET_SECONDS = 0.25
+"""Of replies that follow each other faster than this, only the first is logged."""
+
 
 class Reporter:
     """Says nothing, as suits the nodes of a local run, whose server speaks for them."""
@@ -38,6 +41,7 @@ class LoggingReporter(Reporter):
         self._address, self._on_joined = address, on_joined
         self._reasons: set[str] = set()
         self._last_error: str | None = None
+        self._quiet_until = 0.0
         self._on_terminal = sys.stderr.isatty()
 
     def joined(self, node: Node, welcome: pb.Welcome) -> None:
@@ -52,9 +56,11 @@ class LoggingReporter(Reporter):
 
     def replied(self, job: Job) -> None:
         assert job.answer
-        if (error := job.answer.error) is None:
-            log.info("%s: replied after %.3g s", _title(job), time.monotonic() - job.arrived)
-        else:
+        error, now = job.answer.error, time.monotonic()
+        if error is None and now >= self._quiet_until:
+            self._quiet_until = now + QUIET_SECONDS
+            log.info("%s: replied after %.3g s", _title(job), now - job.arrived)
+        elif error is not None:
             again = error == self._last_error
             log.warning(
                 "%s failed: %s", _title(job), "the same error as before" if again else error

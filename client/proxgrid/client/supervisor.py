@@ -2,9 +2,9 @@
 
 import asyncio
 import contextlib
+import marshal
 import math
 import os
-import pickle
 import signal
 import sys
 import time
@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from proxgrid.client.orders import HEAD_BYTES, Answer, Order, SharedControl, dumps, error_answer
+from proxgrid.client.orders import HEAD_BYTES, Answer, Order, SharedControl, error_answer
 from proxgrid.v1.message_pb2 import ERROR_CODE_APP_CRASHED, ERROR_CODE_APP_NOT_LOADED
 
 STOP_SECONDS = 1.0
@@ -47,13 +47,13 @@ class Process(asyncio.SubprocessProtocol):
 
     def ask(self, order: Order) -> asyncio.Future[Any]:
         self._expected = self._loop.create_future()
-        self._transport.get_pipe_transport(0).write(dumps(order))
+        self._transport.get_pipe_transport(0).write(order.dumps())
         return self._expected
 
     def pipe_data_received(self, fd: int, data: bytes) -> None:
         self._heard += data
         if len(self._heard) >= HEAD_BYTES + int.from_bytes(self._heard[:HEAD_BYTES]):
-            said, self._heard = pickle.loads(self._heard[HEAD_BYTES:]), bytearray()
+            said, self._heard = marshal.loads(self._heard[HEAD_BYTES:]), bytearray()
             if not self._expected.done():
                 self._expected.set_result(said)
 
@@ -118,7 +118,7 @@ class Supervisor:
             self.wrap_up(turn, turn.allowance)
             asked = process.ask(order)
             try:
-                answer: Answer | str = await asyncio.shield(asked)
+                answer = await asyncio.shield(asked)
             except asyncio.CancelledError:
                 self.control.stop_at(0)
                 await asyncio.wait([asked], timeout=STOP_SECONDS)
@@ -129,7 +129,7 @@ class Supervisor:
                 self.turn = None
         if isinstance(answer, str):
             return error_answer(turn.task_id, ERROR_CODE_APP_CRASHED, answer)
-        return answer
+        return Answer(*answer)
 
     def wrap_up(self, turn: Turn, allowance: float) -> None:
         turn.allowance = allowance

@@ -5,7 +5,6 @@ It first says why the app did not load, or None, and then answers each Order.
 
 import faulthandler
 import os
-import pickle
 import signal
 import sys
 import threading
@@ -16,7 +15,7 @@ from proxgrid.app.errors import ProxgridError
 from proxgrid.app.process import keep_freed_memory, log_to_terminal
 from proxgrid.app.seeding import seed_generators
 from proxgrid.client.handling import Handler
-from proxgrid.client.orders import HEAD_BYTES, SharedControl, dumps
+from proxgrid.client.orders import HEAD_BYTES, Order, SharedControl, dumps
 from proxgrid.clientapp import ClientApp
 from proxgrid.project.project import read_project
 
@@ -47,7 +46,7 @@ def main() -> None:
         answers.flush()
         if not (head := orders.read(HEAD_BYTES)):
             return
-        said = handler.handle(pickle.loads(orders.read(int.from_bytes(head))))
+        said = tuple(handler.handle(Order.loads(orders.read(int.from_bytes(head)))))
 
 
 def _end_with(daemon: int) -> None:

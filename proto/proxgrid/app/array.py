@@ -39,7 +39,7 @@ class Array:
     _source: Values | Reader
 
     def __init__(self, values: Values | np.generic | torch.Tensor) -> None:
-        if isinstance(values, np.ndarray | np.generic):
+        if isinstance(values, (np.ndarray, np.generic)):
             name, given = dtype_name(values.dtype), np.asarray(values)
         elif is_tensor(values):
             name, given = _tensor_values(values)
@@ -71,8 +71,11 @@ class Array:
         """Wrap flat values, or a reader of them, without a copy. They must not change."""
         array = cls.__new__(cls)
         array._dtype, array._shape, array._source = dtype, shape, source
-        array.size = math.prod(shape)
-        array.nbytes = array.size * numpy_dtype(dtype).itemsize
+        if isinstance(source, np.ndarray):
+            array.size, array.nbytes = source.size, source.nbytes
+        else:
+            array.size = math.prod(shape)
+            array.nbytes = array.size * numpy_dtype(dtype).itemsize
         return array
 
     @property

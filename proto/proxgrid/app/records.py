@@ -193,7 +193,7 @@ class ConfigRecord(Record[Setting]):
 
 def _plain(value: Any, kinds: tuple[type, ...]) -> Any:
     """`value` as a plain Python scalar of one of these kinds, or as a new list of one kind."""
-    if type(value) is float:
+    if type(value) is float or (type(value) is int and 0 <= value < 1 << 63):
         return value
     if isinstance(value, np.ndarray | np.generic) or is_tensor(value):
         value = value.tolist()

@@ -23,6 +23,9 @@ from proxgrid.wire.limits import WireError
 Key = tuple[str, str]
 """The name of an array's record, and its own."""
 
+Memo = dict[tuple[str, int], tuple[bytes, dict[Key, Array]]]
+"""Lets messages that share an ArrayRecord, and exist together, encode it once."""
+
 _SCALARS = {float: "real", int: "integer", bool: "flag", str: "text", bytes: "blob"}
 _LISTS = frozenset(f"{field}s" for field in _SCALARS.values())
 _METRICS = frozenset(["real", "integer", "large_integer", "reals", "integers"])
@@ -37,17 +40,23 @@ class Slot(NamedTuple):
     nbytes: int
 
 
-def encode_records(records: RecordDict, into: pb.RecordDict) -> dict[Key, Array]:
+def encode_records(
+    records: RecordDict, into: pb.RecordDict, memo: Memo | None = None
+) -> dict[Key, Array]:
     """Returns the arrays, in the order of the payload."""
     into.SetInParent()
+    memo = {} if memo is None else memo
     arrays: dict[Key, Array] = {}
     keys = len(records)
     for name, record in records.items():
         entry = into.entries.add(name=name)
         if isinstance(record, ArrayRecord):
-            described = tuple([(key, x.dtype, x.shape) for key, x in record.items()])
-            entry.arrays.MergeFromString(_describe(described))
-            arrays.update({(name, key): array for key, array in record.items()})
+            if (name, id(record)) not in memo:
+                described = _describe(tuple([(k, x.dtype, x.shape) for k, x in record.items()]))
+                memo[name, id(record)] = described, {(name, k): x for k, x in record.items()}
+            described, named = memo[name, id(record)]
+            entry.arrays.MergeFromString(described)
+            arrays = arrays | named if arrays else named
         else:
             keys += len(record)
             encode_items(
@@ -74,10 +83,12 @@ def encode_items(record: Mapping[str, Any], into: pb.MetricRecord | pb.ConfigRec
             setattr(item, _SCALARS[type(value)], value)
 
 
-def encode_outcome(message: Message, into: pb.Message) -> dict[Key, Array]:
+def encode_outcome(
+    message: Message, into: pb.Message, memo: Memo | None = None
+) -> dict[Key, Array]:
     """The content or the error, without the metadata."""
     if message.has_content():
-        return encode_records(message.content, into.content)
+        return encode_records(message.content, into.content, memo)
     into.error.code = message.error.code
     reason = str(message.error.reason or "")[: limits.ERROR_LENGTH]
     into.error.reason = reason.encode(errors="backslashreplace").decode()

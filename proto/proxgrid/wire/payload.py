@@ -37,6 +37,8 @@ def as_part(data: Values) -> Array:
 
 def digest(array: Array) -> bytes:
     """Tells a changed array from an unchanged one. It is no defence against forgery."""
+    if array.nbytes < SMALL_BYTES:
+        return xxhash.xxh3_128_digest(array.read().tobytes())
     hasher = xxhash.xxh3_128()
     for piece in array.pieces():
         hasher.update(piece.view(np.uint8).data)
@@ -72,6 +74,10 @@ def chunks(parts: Iterable[Array], offset: int = 0) -> Iterator[Chunk]:
     room = CHUNK_BYTES
     for part in parts:
         nbytes, at = part.nbytes, offset
+        if not (offset or nbytes & 7) and nbytes < room:
+            chunk.append(part.read().view(np.uint8))
+            room -= nbytes
+            continue
         offset = max(0, offset - padded(nbytes))
         while at < nbytes:
             itemsize = nbytes // part.size
@@ -84,7 +90,7 @@ def chunks(parts: Iterable[Array], offset: int = 0) -> Iterator[Chunk]:
             if not room:
                 yield chunk
                 chunk, room = [], CHUNK_BYTES
-    if chunk:
+    if room < CHUNK_BYTES:
         yield chunk
 
 
@@ -119,18 +125,17 @@ def unpack(
 ) -> list[Array]:
     """The arrays in a payload of uint8, without a copy. Differences are added as they are read."""
     arrays, start = [], 0
-    for slot, encoding in zip(slots, encodings or itertools.repeat(RAW), strict=False):
-        size = _size(slot, encoding)
+    for slot, encoding in zip(slots, encodings or [RAW] * len(slots), strict=True):
+        key, dtype, shape, size = slot
         if encoding == RAW:
-            source = _window(payload, start, size, slot.dtype)
-            arrays.append(Array.backed_by(source, slot.dtype, slot.shape))
+            array = Array.backed_by(_window(payload, start, size, dtype), dtype, shape)
         else:
-            array = (bases or {})[slot.key]
+            array, size = (bases or {})[key], _size(slot, encoding)
             if encoding == INT8:
                 step = Array.backed_by(_window(payload, start, size, "uint8"), "uint8", (size,))
                 array = int8.apply(array, step)
-            arrays.append(array)
-        start += padded(size)
+        arrays.append(array)
+        start += (size + 7) & ~7
     return arrays
 
 

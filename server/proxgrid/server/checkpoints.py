@@ -13,7 +13,7 @@ import os
 import shutil
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,6 +44,8 @@ class Checkpoint:
 
 class Checkpoints:
     def __init__(self, run_folder: Path) -> None:
+        self.on_commit: Callable[[Entry], object] = lambda entry: None
+        """Called on the writer's thread."""
         self._folder = run_folder / "checkpoints"
         self._folder.mkdir(exist_ok=True)
         self._history_path = run_folder / "history.jsonl"
@@ -107,6 +109,8 @@ class Checkpoints:
         return self._folder / f"{stage:03}-{number:09}.checkpoint"
 
     def _write(self, entry: Entry, state: RecordDict) -> None:
+        # The next round's tasks go out first, and then the server has time to spare.
+        time.sleep(0.001)
         line = orjson.dumps(entry, option=orjson.OPT_APPEND_NEWLINE)
         while line:
             line = line[self._history.write(line) :]
@@ -127,6 +131,7 @@ class Checkpoints:
             if old is not self._synced:
                 old.path.replace(self._spare)
                 self._kept = [x for x in self._kept if x is not old]
+        self.on_commit(entry)
 
     def _sync(self, checkpoint: Checkpoint) -> None:
         for path in (self._history_path, checkpoint.path, self._folder):

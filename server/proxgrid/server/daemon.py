@@ -83,7 +83,7 @@ def serve(service: Service, job: Job, watch: Watch) -> Run:
     codec.encode_items(job.config, welcome.run_config)
     service.start(welcome, files, Spool(run.folder))
     status: Status = "interrupted"
-    with watch(run) as grid.on_entry:
+    with watch(run) as checkpoints.on_commit:
         try:
             status = _drive(app, grid, run)
         finally:

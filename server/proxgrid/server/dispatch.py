@@ -38,8 +38,9 @@ class Dispatcher:
         if len(self._places) != len(self._roster.nodes):
             names = sorted(node.name for node in list(self._roster.nodes.values()))
             self._places = {name: place for place, name in enumerate(names)}
+        memo: codec.Memo = {}
         try:
-            made = [self._task(message, batch_for) for message in messages]
+            made = [self._task(message, batch_for, memo) for message in list(messages)]
         except WireError as error:
             raise ProxgridError(f"cannot send a message: {error}") from None
         # Only a model that all the nodes get is followed with compression.
@@ -59,7 +60,7 @@ class Dispatcher:
         self._last_parcel = Parcel({}, [])
 
     def _task(
-        self, message: Message, batch_for: Callable[[Message], Batch]
+        self, message: Message, batch_for: Callable[[Message], Batch], memo: codec.Memo
     ) -> tuple[Task, dict[Key, Array]]:
         if not isinstance(message, Message) or message.has_error():
             raise TypeError(f"the Grid sends a Message with content, not {message!r:.80}")
@@ -77,7 +78,7 @@ class Dispatcher:
         head.compress = self.compressor is not None
         head.node_index, head.node_count = self._places.get(node.name, 0), len(self._places)
         codec.encode_metadata(metadata, head.message.metadata)
-        arrays = codec.encode_outcome(message, head.message)
+        arrays = codec.encode_outcome(message, head.message, memo)
         frames.serialize(frame)
         batch = batch_for(message)
         task = Task(id, metadata.for_reply(), frame, None, node, batch)
@@ -86,4 +87,6 @@ class Dispatcher:
 
 
 def _same(ours: dict[Key, Array], theirs: dict[Key, Array]) -> bool:
+    if ours is theirs:
+        return True
     return list(ours) == list(theirs) and all(map(operator.is_, ours.values(), theirs.values()))

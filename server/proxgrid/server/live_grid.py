@@ -43,7 +43,6 @@ class LiveGrid(Grid):
         self, service: Service, run: Run, checkpoints: Checkpoints, muster: Muster
     ) -> None:
         self.position = Position()
-        self.on_entry: Callable[[Entry], object] = lambda entry: None
         self._service, self._run, self._checkpoints, self._muster = (
             service,
             run,
@@ -141,7 +140,6 @@ class LiveGrid(Grid):
             self._dispatcher.compressor.save(state)
         self._checkpoints.commit(entry, state, {x.name: x.state_id for x in known if x.state_id})
         self._round_nodes = []
-        self.on_entry(entry)
 
     def end_stage(self, model: ArrayRecord, best: ArrayRecord | None) -> None:
         self.position.round = None
@@ -208,6 +206,7 @@ class LiveGrid(Grid):
                 )
             assert task.outcome
             replies.append(task.outcome)
+            task.outcome = None  # An idle stream still refers to its last task.
         return replies
 
     def _wait(self, done: Callable[[], bool], seconds: float = math.inf) -> bool:

@@ -62,7 +62,7 @@ class Parcel:
         for i, (had, mark, version) in enumerate(
             zip(held, self.marks, self.versions, strict=False)
         ):
-            if had[:2] != mark[:2]:
+            if had.dtype != mark.dtype or had.shape != mark.shape:
                 break
             if had.digest == mark.digest:
                 encodings[i], parts[i] = UNCHANGED, None

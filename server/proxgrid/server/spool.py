@@ -12,6 +12,7 @@ import numpy as np
 
 from proxgrid.app.array import Values
 from proxgrid.wire.limits import WireError
+from proxgrid.wire.payload import SMALL_BYTES
 
 MEMORY_BYTES = 192 << 20
 
@@ -44,6 +45,8 @@ class Spool:
         self._idle_files: list[BinaryIO] = []
 
     def allocate(self, size: int) -> Values | SpoolFile:
+        if size < SMALL_BYTES:
+            return np.empty(size, np.uint8)
         while self._freed:
             self._free_bytes += self._freed.pop()
         if size <= self._free_bytes:

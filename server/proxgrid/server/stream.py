@@ -156,7 +156,7 @@ class Stream:
             head = b""
             task.bytes_down += len(frame)
             await self._call.write(frame)
-            if task.outcome or self._service.end:
+            if task.ended_at or self._service.end:
                 return
 
     async def _read(self) -> None:
