@@ -55,7 +55,7 @@ def test_a_slow_node_stops_in_time_to_upload(lab, relay, bytes_per_second):
 def test_a_node_that_only_queued_for_a_worker_is_not_cut_short(lab):
     lab.app(
         train="""
-        time.sleep(1 if name == 0 else 0)
+        time.sleep(2 if first_time("worker") else 0.05)
         metrics["stopped"] = int(context.should_stop())
         """,
         main="strategy = FedProx(wrap_up_at=0.25, **settings)",
