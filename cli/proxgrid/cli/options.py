@@ -79,4 +79,10 @@ of_a_run: Callable[[Any], Any] = together(
     ),
     option("--fresh", is_flag=True, help="Start a new run, even if the last could resume."),
     option("--retry", is_flag=True, help="Resume the last run even if it failed."),
+    option(
+        "--dashboard",
+        metavar="HOST:PORT",
+        help="Serve a read-only dashboard and /metrics. A bare port is on loopback.",
+    ),
+    option("--tensorboard", is_flag=True, help="Write TensorBoard events in the run's folder."),
 )

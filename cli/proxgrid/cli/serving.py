@@ -22,6 +22,8 @@ class RunOptions:
     compress: str | None
     fresh: bool
     retry: bool
+    dashboard: str | None
+    tensorboard: bool
 
     def job(self, app: Path, muster: Muster, **settings: Any) -> Job:
         from proxgrid.project.pairs import override
