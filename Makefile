@@ -9,6 +9,9 @@ demo: .venv/ready
 test: .venv/ready
 	$(BIN)/pytest -n 3 --dist worksteal
 
+test-docker: .venv/ready
+	$(BIN)/pytest -m docker tests/test_docker.py
+
 lint: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
