@@ -20,6 +20,12 @@ lint: .venv/ready
 		MYPYPATH=$$starter $(BIN)/mypy $$starter*/*.py || exit; done
 	$(BIN)/lint-imports
 
+bench: .venv/ready
+	$(BIN)/python benchmarks/rounds.py
+
+soak: .venv/ready
+	$(BIN)/python benchmarks/soak.py
+
 # Generated code refuses a protobuf older than its generator, so an old generator is used.
 proto: .venv-proto/ready
 	.venv-proto/bin/python -m grpc_tools.protoc -Iproto --python_out=proto --mypy_out=quiet:proto \

@@ -7,7 +7,7 @@ from runner import measure
 from systems.work import Work
 
 OURS = ["proxgrid", "proxgrid TLS"]
-ALL = [*OURS, "Flower tuned", "Flower", "gRPC", "gRPC tuned"]
+ALL = [*OURS, "Flower tuned", "Flower tuned TLS", "Flower", "gRPC", "gRPC tuned"]
 TUNED = ["proxgrid", "Flower tuned"]
 
 WORKLOADS = {

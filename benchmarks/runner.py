@@ -24,6 +24,10 @@ QUIET = {
     "GRPC_VERBOSITY": "NONE",
     "no_proxy": "*",
 }
+SELF_SIGNED = (
+    "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=server "
+    "-addext subjectAltName=IP:127.0.0.1 -keyout key.pem -out chain.pem"
+)
 LIMIT_SECONDS = 900
 
 
@@ -52,8 +56,14 @@ def free_port():
 
 def commands(system, address, nodes, folder, options):
     if not system.startswith("proxgrid"):
+        if "TLS" in system:
+            subprocess.run(SELF_SIGNED.split(), cwd=folder, check=True, capture_output=True)
         python = flower_python() if "Flower" in system else sys.executable
-        server = [python, SYSTEMS / ("on_flower.py" if "Flower" in system else "on_grpc.py"), address]
+        server = [
+            python,
+            SYSTEMS / ("on_flower.py" if "Flower" in system else "on_grpc.py"),
+            address,
+        ]
         return server, [[*server, str(node)] for node in range(nodes)]
     secure, join = ["--insecure"], ["--insecure"]
     if system.endswith("TLS"):
@@ -68,14 +78,16 @@ def commands(system, address, nodes, folder, options):
 def measure(system, work, *options, network=None, client_memory=False, meanwhile=None):
     """Mean seconds a round, and peak bytes. Watching a client's memory disturbs the timing."""
     network, port = network or Network(), free_port()
-    environment = os.environ | QUIET | (TUNED if system.endswith("tuned") else {})
+    environment = os.environ | QUIET | (TUNED if "tuned" in system else {})
     environment["BENCHMARK_WORK"] = json.dumps(dataclasses.asdict(work))
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=HERE, prefix=".run-")))
 
         def start(name, command):
             with (folder / f"{name}.log").open("w") as log:
-                process = subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log)
+                process = subprocess.Popen(
+                    command, cwd=folder, env=environment, stdout=log, stderr=log
+                )
             stack.callback(process.wait)
             stack.callback(process.terminate)
             return process

@@ -1,11 +1,13 @@
 """The work on Flower's gRPC runtime: `on_flower.py ADDRESS` serves, and `ADDRESS NODE` trains."""
 
 import sys
+from pathlib import Path
 
 import flwr
 from work import Clock, Work, step, weight
 
 work = Work.given()
+chain = Path("chain.pem").read_bytes() if Path("chain.pem").exists() else None
 
 
 class Node(flwr.client.NumPyClient):
@@ -39,7 +41,12 @@ def serve(address):
         initial_parameters=flwr.common.ndarrays_to_parameters(list(work.initial())),
     )
     config = flwr.server.ServerConfig(num_rounds=work.all_rounds)
-    flwr.server.start_server(server_address=address, config=config, strategy=strategy)
+    flwr.server.start_server(
+        server_address=address,
+        config=config,
+        strategy=strategy,
+        certificates=(chain, chain, Path("key.pem").read_bytes()) if chain else None,
+    )
     strategy.clock.report(work, flwr.common.parameters_to_ndarrays(strategy.last))
 
 
@@ -47,4 +54,6 @@ if len(sys.argv) == 2:
     serve(sys.argv[1])
 else:
     node = Node(int(sys.argv[2])).to_client()
-    flwr.client.start_client(server_address=sys.argv[1], client=node, insecure=True)
+    flwr.client.start_client(
+        server_address=sys.argv[1], client=node, root_certificates=chain, insecure=not chain
+    )
