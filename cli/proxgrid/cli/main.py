@@ -10,6 +10,7 @@ from proxgrid.cli.admit import invite, revoke
 from proxgrid.cli.client import client
 from proxgrid.cli.local import demo, new, run
 from proxgrid.cli.server import server
+from proxgrid.cli.watch import report, status
 
 
 class Stopped(KeyboardInterrupt):
@@ -17,7 +18,7 @@ class Stopped(KeyboardInterrupt):
 
 
 @click.group(
-    commands=[demo, new, run, server, client, invite, revoke],
+    commands=[demo, new, run, server, client, invite, revoke, status, report],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="proxgrid")
