@@ -301,3 +301,9 @@ def test_a_lifespan_ends_even_if_the_app_raises():
     assert "ended" in context.state
     with pytest.raises(TypeError, match="must yield once"):
         app.lifespan()(lambda context: None)
+
+
+def test_an_array_takes_its_values_by_keyword():
+    assert Array(ndarray=np.ones(2, np.float32)) == Array(torch_tensor=torch.ones(2))
+    with pytest.raises(TypeError, match="not from both"):
+        Array(np.ones(2), torch_tensor=torch.ones(2))

@@ -38,7 +38,15 @@ class Array:
     _shape: tuple[int, ...]
     _source: Values | Reader
 
-    def __init__(self, values: Values | np.generic | torch.Tensor) -> None:
+    def __init__(
+        self,
+        ndarray: Values | np.generic | torch.Tensor | None = None,
+        *,
+        torch_tensor: torch.Tensor | None = None,
+    ) -> None:
+        if ndarray is not None and torch_tensor is not None:
+            raise TypeError("an Array is made from a NumPy array or a torch tensor, not from both")
+        values: Any = ndarray if torch_tensor is None else torch_tensor
         if isinstance(values, (np.ndarray, np.generic)):
             name, given = dtype_name(values.dtype), np.asarray(values)
         elif is_tensor(values):
