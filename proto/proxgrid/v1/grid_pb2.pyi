@@ -16,10 +16,10 @@ A node has one task at a time: a new Task cancels the one before it.
 The payload of a Task or Reply is the bytes of each array in its message, in order, each padded
 to a multiple of 8 bytes. Its length follows from the dtypes, shapes and encodings. It is cut
 anywhere into chunks of about 1 MiB, sent in order in the `data` field of the frames. The frame
-that holds the Task or Reply may carry the first chunk.
+that holds the Task or Reply may carry the first chunk. A payload that is cancelled stops short.
 
-A minimal node sends Hello with `version` alone, answers each Task with a Reply, and
-ignores every other frame.
+A minimal node sends Hello with `version` alone, gathers each Task's payload, answers it with a
+Reply, and stops at End. docs/protocol.md goes through that, and then the optional parts.
 """
 
 import builtins
@@ -51,13 +51,15 @@ class _EncodingEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumT
     ENCODING_INT8: _Encoding.ValueType  # 2
     """Its difference from its base: a float32 scale for each block of 256 values, then an int8 for
     each value. value = base + int8 * scale, each operation rounded to float32 (to float64 for a
-    float64 array), and the result to the array's dtype.
+    float64 array), and the result to the array's dtype. All the scales come first, and the last
+    block may be short. Only for float16, bfloat16, float32 and float64.
     """
 
 class Encoding(_Encoding, metaclass=_EncodingEnumTypeWrapper):
     """How one array is written in a payload. Its base is, in a Task, the array at the same position in
     the last task that had arrays; in a Reply, the task's array of the same record name and name.
-    An array has the dtype and shape of its base, and in a Task so have all the arrays before it.
+    An array that is not raw has the dtype and shape of its base, and in a Task so have all the
+    arrays before it.
     """
 
 ENCODING_RAW: Encoding.ValueType  # 0
@@ -66,7 +68,8 @@ ENCODING_UNCHANGED: Encoding.ValueType  # 1
 ENCODING_INT8: Encoding.ValueType  # 2
 """Its difference from its base: a float32 scale for each block of 256 values, then an int8 for
 each value. value = base + int8 * scale, each operation rounded to float32 (to float64 for a
-float64 array), and the result to the array's dtype.
+float64 array), and the result to the array's dtype. All the scales come first, and the last
+block may be short. Only for float16, bfloat16, float32 and float64.
 """
 global___Encoding = Encoding
 
@@ -196,7 +199,7 @@ class Hello(google.protobuf.message.Message):
     version: builtins.int
     """1."""
     takes_differences: builtins.bool
-    """The node can decode ENCODING_UNCHANGED and ENCODING_INT8."""
+    """The node can decode ENCODING_UNCHANGED and ENCODING_INT8. Replies may use them without this."""
     wants_app: builtins.bool
     """The node wants the server's app in Welcome."""
     app_digest: builtins.str
@@ -239,8 +242,9 @@ class Welcome(google.protobuf.message.Message):
     node_id: builtins.int
     app_digest: builtins.str
     task_stands: builtins.bool
-    """The task of Hello still stands. The rest of its payload follows from Hello.received. The node
-    sends its Reply when it has one, and the payload from `received` on.
+    """The task of Hello still stands. The rest of its payload follows from Hello.received, with no
+    Task before it. The node sends its Reply when it has one: the same one as before, in a frame
+    whose offset is `received`, and then the payload from there on.
     """
     received: builtins.int
     @property
@@ -398,7 +402,7 @@ global___Reply = Reply
 
 @typing.final
 class Progress(google.protobuf.message.Message):
-    """Sent about once a second while the node has a task."""
+    """Optional. Sent about once a second while the node has a task."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
