@@ -30,7 +30,8 @@ class Tally:
 
     name: str
     tasks: int = 0
-    seconds: float = 0.0
+    trainings: int = 0
+    training_seconds: float = 0.0
     straggler: int = 0
     partial: int = 0
     rejected: int = 0
@@ -69,7 +70,7 @@ class Digest:
         return [(x, min(values.values()), max(values.values())) for x, values in samples if values]
 
     def node_curves(self, name: str) -> dict[str, list[Point]]:
-        curves = defaultdict(list[Point])
+        curves: dict[str, list[Point]] = defaultdict(list)
         for x, sample in self._samples.items():
             for key, values in sample.items():
                 if name in values:
@@ -98,17 +99,18 @@ class Digest:
         name = task["name"]
         tally = self.tallies.get(name) or self.tallies.setdefault(name, Tally(name))
         tally.tasks += 1
-        tally.seconds += task["seconds"]
         tally.straggler += task["straggler"]
         tally.partial += task["partial"]
         if task["phase"].startswith("train"):
+            tally.trainings += 1
+            tally.training_seconds += task["seconds"]
             tally.last_seconds = task["seconds"]
         if reason := task["rejected"]:
             tally.rejected += 1
             self.rejections.append({"x": x, "name": name, "phase": task["phase"], "reason": reason})
 
     def _sample(self, entry: Entry, x: int) -> None:
-        sample = defaultdict(dict[str, float])
+        sample: dict[str, dict[str, float]] = defaultdict(dict)
         for task in entry["nodes"]:
             phase = task["phase"].partition(".")[0]
             values = {f"{phase}/{name}": value for name, value in task["metrics"].items()}

@@ -89,7 +89,7 @@ def _task(task: dict[str, Any]) -> list[str]:
     if task["partial"]:
         notes.append(f"did {_percent((task['done'] or 0) / task['asked'])} of the work")
     if task["rejected"]:
-        notes.append("left out: " + task["rejected"].strip().rpartition("\n")[2][:100])
+        notes.append("left out: " + task["rejected"].partition("\n")[0][:100])
     return [task["name"], task["phase"], duration(task["seconds"]), ", ".join(notes)]
 
 

@@ -3,7 +3,7 @@
 const HUES = ["blue", "amber", "green", "pink", "violet", "teal", "red", "grey"];
 const FEW_NODES = 12;
 const MEASURES = new Map([
-  ["drift", ["Drift ‖w − wₜ‖", number]],
+  ["drift", ["Drift", number]],
   ["seconds", ["Round time", duration]],
   ["bytes_down", ["Bytes to nodes", bytes]],
   ["bytes_up", ["Bytes from nodes", bytes]],
@@ -30,15 +30,14 @@ function linesOf(key, runs, shown, picked) {
   const lines = [], run = runs[shown];
   const add = (data, stroke, width, more) => lines.push({ data, stroke, width, ...more });
   const spread = runs.length === 1 ? lookUp(run.spreads, key) : [];
-  if (spread.length) {
+  if (spread.length && run.totals.nodes > FEW_NODES) {
     for (const edge of [2, 1]) add(column(spread, edge), "transparent", 0, { edge });
-    for (const [, curves] of run.totals.nodes <= FEW_NODES ? run.nodeCurves : []) {
-      add(column(lookUp(curves, key)), `${colour("blue")}45`, 1);
-    }
+  } else if (spread.length) {
+    for (const [, curves] of run.nodeCurves) add(column(lookUp(curves, key)), `${colour("blue")}50`, 1);
   }
   runs.forEach((each, index) => {
     const dash = index < HUES.length ? undefined : [6, 4];
-    add(column(lookUp(each.curves, key)), runColour(index), 2, { named: true, dash });
+    add(column(lookUp(each.curves, key)), runColour(index), runs.length > 1 ? 1.75 : 2.5, { named: true, dash });
   });
   const own = lookUp(lookUp(run.nodeCurves, picked), key);
   if (own.length) add(column(own), colour(runs.length > 1 ? "text" : "amber"), 1.5, { named: true });
@@ -112,6 +111,7 @@ function drawCharts(runs, shown, picked, onRound) {
       const { min, max } = chart.plot.scales.x, xs = chart.plot.data[0];
       const zoomed = min > xs[0] || max < xs.at(-1);
       chart.plot.setData(data, !zoomed);
+      if (zoomed) chart.plot.redraw();
     }
     chart.look = look;
     readOut(chart, chart.plot);

@@ -22,7 +22,7 @@ function drawHeader(runs, run) {
   const status = !embedded && !view.served && run.status === "running" ? "lost" : run.status;
   const textContent = status === "lost" ? "no connection" : status;
   Object.assign(byId("status"), { textContent, className: `tag ${status}`, hidden: runs.length > 1 });
-  const gone = !embedded && !view.served && "The server has gone. `proxgrid report` shows all of the run.";
+  const gone = !embedded && !view.served && "The server has gone. To see all of the run: proxgrid report";
   const notice = [run.failure, gone].filter(Boolean).join("\n\n");
   Object.assign(byId("notice"), { textContent: notice, hidden: !notice });
 }
@@ -37,7 +37,7 @@ function tiles(run) {
     tile(run.stages.length > 1 ? `Rounds of stage ${stage}` : "Rounds",
       `${whole(round)} / ${whole(planned)}`, meter(round / (planned || 1))),
     run.status === "running" && run.pace
-      ? tile("Time left", duration(run.pace * (planned - round)), pace)
+      ? tile("Time left", duration(Math.ceil(run.pace * (planned - round))), pace)
       : tile("Time", duration(totals.seconds ?? 0), pace),
     ...scores([run]).slice(0, 2).map((key) =>
       tile(key, number(latest(run, key)), `from ${number(lookUp(run.curves, key)[0][1])}`)),
@@ -74,20 +74,21 @@ function nodesTable(run) {
   const count = (kind, value) => (value ? el(`span.tag.${kind}`, {}, whole(value)) : el("span.muted", {}, "·"));
   const rows = run.nodes.map((node) => [
     { className: node.name === view.picked ? "pick picked" : "pick", onclick: () => pick(node.name) },
-    el("div.name", { title: node.name }, node.name), duration(node.seconds / node.tasks),
+    el("div.name", { title: node.name }, node.name),
+    node.trainings ? duration(node.training_seconds / node.trainings) : "–",
     ...["straggler", "partial", "rejected"].map((kind) => count(kind, node[kind])),
   ]);
   const some = run.nodes.length < run.totals.nodes ? `: ${run.nodes.length} of ${whole(run.totals.nodes)}` : "";
   return [
     el("div.bar", {}, el("h2", {}, `Nodes${some}`), el("span.muted", {}, "Click one for its curves")),
-    table(["Name", "Mean task", "Straggler", "Partial", "Rejected"], rows),
+    table(["Name", "Trains in", "Straggler", "Partial", "Rejected"], rows),
   ];
 }
 
 function rejectionsTable(run) {
   const rows = run.rejections.map(({ x, name, phase, reason }) => {
-    const last = reason.trim().split("\n").at(-1).slice(0, 200);
-    const why = last === reason ? reason : el("details", {}, el("summary", {}, last), el("pre", {}, reason));
+    const gist = reason.split("\n")[0].slice(0, 200);
+    const why = gist === reason ? reason : el("details", {}, el("summary", {}, gist), el("pre", {}, reason));
     const round = el("span.pick", { onclick: () => showRound(x) }, roundName(run, x));
     return [{}, round, el("div.name", { title: name }, name), phase, why];
   });
