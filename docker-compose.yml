@@ -44,6 +44,9 @@ services:
         source: ${PROXGRID_APP:-./cli/proxgrid/cli/starters/${PROXGRID_TARGET:-torch}}
         target: /app
         read_only: true
+    # This makes Compose stop the server first. If the clients went first, the server would close
+    # the round without them, and the resumed run would have lost it.
+    depends_on: [client]
     healthcheck:
       test: [CMD, python, -Sc, "import socket; socket.create_connection(('127.0.0.1', 7470))"]
       interval: 2s
@@ -62,9 +65,6 @@ services:
     volumes:
       - clients:/state
       - invitation:/invitation:ro
-    depends_on:
-      server:
-        condition: service_healthy
     deploy:
       replicas: 4
 

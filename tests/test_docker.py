@@ -220,7 +220,7 @@ def test_nothing_is_root_the_key_is_the_servers_alone_and_only_loopback_is_publi
     docker("exec", "--detach", clients[0], "sh", "-c", f"proxgrid {' '.join(stranger)} 2>/tmp/log")
     until(lambda: "if it uses TLS" in docker("exec", clients[0], "sh", "-c", "cat /tmp/log || :"))
 
-    assert inspect(server)["State"]["Health"]["Status"] == "healthy"
+    until(lambda: inspect(server)["State"]["Health"]["Status"] == "healthy", "good health")
     ports = inspect(server)["NetworkSettings"]["Ports"]
     ((port, (binding,)),) = [(port, x) for port, x in ports.items() if x]
     assert (port, binding["HostIp"]) == ("7471/tcp", "127.0.0.1")
@@ -284,6 +284,8 @@ def test_down_and_up_resumes_with_the_same_nodes_and_up_after_the_end_runs_the_n
     (app / "probe.py").write_text(PROBE.replace("] += mine", "] -= mine"))
     stack.up("hold=2")
     stack.ends()
+    stack.compose("down")
+    stack.compose("create", "server")
     first, second = stack.runs()
     assert (starts(first), trained(first), weights(first)) == (2, [names(2)] * 3, [6, 6])
     assert (starts(second), trained(second), weights(second)) == (1, [names(2)] * 3, [-6, -6])
@@ -293,7 +295,7 @@ def test_an_app_that_only_its_owner_can_read_runs_under_that_uid(stack):
     app, owner = stack.mount(), os.getuid() or 4321
     os.chown(app, owner, -1)
     app.chmod(0o700)
-    refused = ["run", "--rm", "--entrypoint", "ls", "server", "/app"]
+    refused = ["run", "--rm", "--no-deps", "--entrypoint", "ls", "server", "/app"]
     stack.compose(*refused, code=2)
     stack.environment["PROXGRID_USER"] = f"{owner}:{owner}"
     stack.up("nodes=2")
