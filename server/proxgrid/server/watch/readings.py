@@ -41,7 +41,7 @@ def flagged(entry: Entry) -> list[Entry]:
     return [
         {
             **task,
-            "partial": not task["rejected"] and (task["done"] or 0) < (task["asked"] or 0),
+            "partial": not task["rejected"] and max(task["done"] or 0, 0) < (task["asked"] or 0),
             "straggler": task["seconds"] > limits[task["phase"]],
         }
         for task in entry["nodes"]
