@@ -17,7 +17,8 @@ from proxgrid.app.errors import ProxgridError
 
 @dataclass(frozen=True)
 class Plan:
-    app: str
+    app: str | None
+    """None to take the server's."""
     state: str
     address: str
     token: str
@@ -64,7 +65,7 @@ def main() -> None:
     orphaned.start()
     token = bytes.fromhex(plan.token)
     client = Client(
-        app=Path(plan.app),
+        app=Path(plan.app) if plan.app else None,
         state=Path(plan.state),
         target=Target(plan.address, plan.token, token, plan.roots.encode(), plan.authority),
         nodes=plan.nodes,

@@ -1,16 +1,19 @@
-"""`proxgrid run`, `demo` and `new`: an app on this machine."""
+"""`proxgrid run`, `demo` and `new`: an app and all its nodes, from one command."""
 
 import os
 import shutil
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from proxgrid.cli import options
 from proxgrid.cli.options import option
 from proxgrid.cli.serving import RunOptions
+
+if TYPE_CHECKING:
+    from proxgrid.cli.cluster import Request
 
 STARTERS = Path(__file__).parent / "starters"
 TEMPLATES = click.Choice(["numpy", "torch"])
@@ -30,12 +33,34 @@ local_nodes: Callable[[Any], Any] = options.together(
 @click.command(short_help="Run an app's server and nodes on this machine.")
 @click.argument("app", type=options.PATH, envvar="PROXGRID_APP")
 @local_nodes
-def run(app: Path, **given: Any) -> None:
+@option("--ray", metavar="ADDRESS", help="Put the workers on the Ray cluster with this head.")
+@option("--ray-cpus", type=click.FloatRange(min=0.01), help="CPUs for each worker.  [default: 1]")
+@option("--ray-gpus", type=click.FloatRange(min=0), help="GPUs for each worker.  [default: 0]")
+@option(
+    "--ray-wait",
+    type=click.FloatRange(min=1),
+    help="Seconds to wait for room on the cluster.  [default: 30]",
+)
+def run(
+    app: Path,
+    ray: str | None,
+    ray_cpus: float | None,
+    ray_gpus: float | None,
+    ray_wait: float | None,
+    **given: Any,
+) -> None:
     """Run the app in the folder APP: a server and its nodes, over real gRPC.
 
     Each node's node_config has partition-id and num-partitions.
     """
-    _run(app, **given)
+    request = None
+    if ray is not None:
+        from proxgrid.cli.cluster import Request
+
+        request = Request(ray, ray_cpus or 1, ray_gpus or 0, ray_wait or 30)
+    elif ray_cpus or ray_gpus or ray_wait:
+        raise click.UsageError("--ray-cpus, --ray-gpus and --ray-wait need --ray")
+    _run(app, request, **given)
 
 
 @click.command(short_help="Run a starter app on this machine.")
@@ -50,7 +75,7 @@ def demo(template: str, **given: Any) -> None:
 
     if template == "torch" and not all(map(importlib.util.find_spec, ("torch", "sklearn"))):
         raise click.ClickException("the torch starter needs: pip install torch scikit-learn")
-    _run(STARTERS / template, **given)
+    _run(STARTERS / template, None, **given)
 
 
 @click.command(short_help="Make a starter app to edit.")
@@ -71,7 +96,12 @@ def new(folder: Path, template: str) -> None:
 
 
 def _run(
-    app: Path, nodes: int, workers: int | None, node_config: tuple[str, ...], **of_a_run: Any
+    app: Path,
+    ray: "Request | None",
+    nodes: int,
+    workers: int | None,
+    node_config: tuple[str, ...],
+    **of_a_run: Any,
 ) -> None:
     from proxgrid.app.process import prepare_daemon
 
@@ -93,14 +123,23 @@ def _run(
     )
     token = os.urandom(16)
     workers = min(nodes, workers or min(max(os.cpu_count() or 1, 4), 8))
-    with listening(job.state, "127.0.0.1:0", Door(token), None) as (service, port):
-        plan = Plan(
-            str(job.project.folder),
-            str(job.state),
-            f"127.0.0.1:{port}",
-            token.hex(),
-            configs,
-            workers,
-        )
-        with local_host(plan, service.fail):
+    if ray is None:
+        with listening(job.state, "127.0.0.1:0", Door(token), None) as (service, port):
+            folder, address = str(job.project.folder), f"127.0.0.1:{port}"
+            plan = Plan(folder, str(job.state), address, token.hex(), configs, workers)
+            with local_host(plan, service.fail):
+                run.serve(service, job)
+        return
+
+    from proxgrid.cli.cluster import connected, ray_hosts
+    from proxgrid.server.tls import AUTHORITY, new_identity
+
+    tls = new_identity()
+    with (
+        connected(ray.address) as here,
+        listening(job.state, f"{here}:0", Door(token), (tls.key, tls.chain)) as (service, port),
+    ):
+        roots = tls.chain.decode()
+        plan = Plan(None, "", f"{here}:{port}", token.hex(), configs, workers, roots, AUTHORITY)
+        with ray_hosts(ray, plan, service.fail):
             run.serve(service, job)
