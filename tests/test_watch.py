@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import subprocess
 import sys
 
@@ -10,6 +11,8 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 from rich.console import Console
 
+from proxgrid.project.state import locked
+from proxgrid.server.daemon import LOCK
 from proxgrid.server.run_folder import Run
 from proxgrid.server.watch import digest as digests
 from proxgrid.server.watch import page, status
@@ -17,6 +20,7 @@ from proxgrid.server.watch.digest import Digest, thin
 from proxgrid.server.watch.prometheus import RunCollector
 from proxgrid.server.watch.readings import flagged, summarise
 from proxgrid.server.watch.screen import Screen
+from proxgrid.server.watch.standing import find_runs, read_run
 from proxgrid.server.watch.tail import last_entry
 
 NASTY = '[red]:smile:\x1b[2J"}\n\\</script>'
@@ -116,6 +120,20 @@ def test_stragglers_are_judged_within_their_phase():
 def test_runs_are_labelled_by_what_differs(tmp_path):
     runs = [make_run(tmp_path, [], i, mu=mu, lr=1) for i, mu in enumerate([0, 0.1, 0.1], 1)]
     assert page.labels(runs) == ["mu=0", "run 0002 mu=0.1", "run 0003 mu=0.1"]
+
+
+def test_only_the_run_that_a_server_holds_is_running(tmp_path):
+    def standing():
+        return [(x.name, read_run(x).status) for x in find_runs(tmp_path)]
+
+    resumed, killed = make_run(tmp_path, number=1), make_run(tmp_path, number=2)
+    for run in (resumed, killed):
+        run.status = "running"
+        run.save()
+    os.utime(killed.folder / "run.json", (0, 0))
+    with locked(tmp_path / LOCK, wait=0, busy=""):
+        assert standing() == [("0002-x", "interrupted"), ("0001-x", "running")]
+    assert standing() == [("0001-x", "interrupted"), ("0002-x", "interrupted")]
 
 
 def test_many_nodes_are_summarised_with_the_furthest_behind_first():

@@ -10,7 +10,7 @@ from proxgrid.server.run_folder import Run, list_runs
 
 
 def find_runs(state: Path, names: tuple[str, ...] = ()) -> list[Path]:
-    """The runs with these numbers, names or paths; with none given, all, oldest first."""
+    """The runs with these numbers, names or paths; or else all, oldest first and a live one last."""
     folders = list_runs(state.expanduser())
 
     def find(name: str) -> Path:
@@ -21,15 +21,16 @@ def find_runs(state: Path, names: tuple[str, ...] = ()) -> list[Path]:
             return Path(name).resolve()
         raise ProxgridError(f"{state} has no run {name}; `proxgrid status` lists the runs")
 
-    return list(dict.fromkeys(map(find, names))) if names else folders
+    if names:
+        return list(dict.fromkeys(map(find, names)))
+    served = _served(state.expanduser())
+    return sorted(folders, key=lambda folder: folder == served)
 
 
 def read_run(folder: Path) -> Run:
     """A run whose server was killed still says "running", and is given as "interrupted"."""
-    run, state = Run.read(folder), folder.parent.parent
-    if run.status == "running" and not (
-        list_runs(state)[-1:] == [folder] and _is_locked(state / "server.lock")
-    ):
+    run = Run.read(folder)
+    if run.status == "running" and folder != _served(folder.parent.parent):
         # It may have ended in between.
         run = Run.read(folder)
         run.status = "interrupted" if run.status == "running" else run.status
@@ -40,6 +41,13 @@ def read_live(run: Run) -> dict[str, Any] | None:
     if run.status != "running":
         return None
     return read_json(run.folder / "live.json") or None
+
+
+def _served(state: Path) -> Path | None:
+    """A server saves its run as it starts, and that may be an old one that it resumes."""
+    if not _is_locked(state / "server.lock"):
+        return None
+    return max(list_runs(state), key=lambda x: (x / "run.json").stat().st_mtime_ns, default=None)
 
 
 def _is_locked(path: Path) -> bool:
