@@ -10,7 +10,7 @@ from proxgrid.server.run_folder import Run, list_runs
 
 
 def find_runs(state: Path, names: tuple[str, ...] = ()) -> list[Path]:
-    """The runs with these numbers, names or paths; or else all, oldest first and a live one last."""
+    """The runs with these numbers, names or paths; or all, oldest first and a live one last."""
     folders = list_runs(state.expanduser())
 
     def find(name: str) -> Path:
