@@ -64,7 +64,7 @@ def test_content_survives_chunks_a_cut_and_the_spool(tmp_path_factory, content, 
             frame, data = frames.split(raw, pb.NodeFrame)
             assert frame.offset == upload.received and len(data) <= payload.CHUNK_BYTES
             assert raw == pb.NodeFrame(data=bytes(data), offset=frame.offset).SerializeToString()
-            upload.write(data)
+            upload.write(data, 0)
     assert upload.received == upload.size
     assert_same(upload.message(Metadata()).content, content)
 
@@ -98,7 +98,7 @@ def test_a_mangled_frame_is_decoded_or_refused_and_nothing_else(tmp_path):
             mangled, data = frames.split(bytes(raw), pb.NodeFrame)
             upload = Upload(mangled.reply, sources, Spool(tmp_path), 0)
             if upload.size == len(data):
-                upload.write(data)
+                upload.write(data, 0)
                 message = upload.message(Metadata())
                 for record in (
                     message.content.array_records.values() if message.has_content() else ()

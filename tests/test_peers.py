@@ -8,13 +8,14 @@ from peer import reply_to, values
 from proxgrid.v1 import grid_pb2 as pb
 
 
-def with_many(task, arrays=0, keys=0):
+def with_many(task, arrays=0, keys=0, values=0):
     reply = reply_to(task)
     first, second = reply.message.content.entries
     for i in range(arrays):
         first.arrays.arrays.add(name=f"x{i}", dtype="bool", shape=[0])
     for i in range(keys):
         second.metrics.items.add(name=f"x{i}", integer=0)
+    second.metrics.items[0].integers.values.extend([0] * values)
     return reply
 
 
@@ -42,6 +43,9 @@ FAULTS = [
         "not its to answer",
     ),
     (lambda p, t: p.send(reply=pb.Reply(task_id=t.id)), "neither content nor an error"),
+    (lambda p, t: p.send(reply=with_many(t, values=2_000_001)), "2,000,001 values"),
+    (lambda p, t: p.send(raw=b"\x22\x00" * 4_000_000), "too many parts"),
+    (lambda p, t: p.send(reply=reply_to(t, [1 << 36])), "no room for a reply"),
     (lambda p, t: p.send(raw=b"\n\xff\xff\x03short"), "not valid protobuf"),
     (lambda p, t: [p.send(progress=pb.Progress()) for _ in range(5000)], "too many frames"),
 ]
@@ -95,11 +99,26 @@ def test_another_protocol_version_and_an_unprintable_name_are_refused(lab, peer)
 
 @pytest.mark.parametrize("fault", ["stops reading", "never finishes"])
 def test_a_node_that_stalls_a_transfer_costs_only_its_own_reply(lab, peer, fault):
-    lab.app(main="grid.wait_for_nodes(2)", rounds=2, timeout=5.0, size=4_000_000)
-    server, stuck = lab.server(), peer("z")
-    lab.client("a")
+    lab.app(rounds=1, size=4_000_000)
+    server, stuck, client = lab.server(), peer("z"), lab.client("a")
     if fault == "never finishes":
         stuck.send(reply=reply_to(stuck.task(), [4_000_000]), data=values(1))
+    client.says("replied")
+    assert server.running
+    stuck.close()
     server.ends()
-    assert lab.rejected() == [{"z": "no reply in 5 s"}] * 2
-    assert np.all(lab.model()["0"] == 2)
+    assert lab.trained() == [["a"]] and list(lab.rejected()[0]) == ["z"]
+    assert np.all(lab.model()["0"] == 1)
+
+
+def test_a_node_that_keeps_losing_its_task_does_not_hold_the_round(lab, peer):
+    lab.app(rounds=1, timeout=200.0)
+    server = lab.server()
+    lab.client("a")
+    for _ in range(3):
+        crashing = peer("z")
+        crashing.task()
+        crashing.close()
+    peer("z")
+    server.ends()
+    assert "lost the task 3 times" in lab.rejected()[0]["z"]

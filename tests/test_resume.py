@@ -196,3 +196,53 @@ def test_a_resumed_run_waits_for_the_nodes_that_it_had(lab):
     late.kill(signal.SIGCONT)
     server.ends()
     assert lab.trained() == [["a", "b"]] * 6
+
+
+def test_a_retry_does_again_the_rounds_that_had_no_reply(lab):
+    lab.app(train="assert round < 3 or (LAB / 'mended').exists()", rounds=5)
+    lab.run().ends(1)
+    lab.open("mended")
+    assert "Resuming after round 2" in lab.run("--retry").ends()
+    assert lab.model()["0"].tolist() == [5] * 4 and not any(lab.rejected())
+
+
+def test_a_mistyped_command_in_between_does_not_strand_the_run(lab):
+    client = interrupt(lab)
+    lab.server("--run-config", "rounds=1").ends()
+    client.ends()
+    lab.client("a")
+    assert "Resuming run 0001" in lab.server().ends()
+
+
+def test_a_damaged_line_early_in_the_history_costs_only_that_line(lab):
+    interrupt(lab)
+    path = lab.runs[0] / "history.jsonl"
+    path.write_bytes(b"?" + path.read_bytes()[1:])
+    output = lab.server().ends()
+    assert "Line 1 of history.jsonl is damaged" in output and "Resuming after round 3" in output
+    assert lab.model()["0"].tolist() == [6] * 4
+
+
+def test_no_room_for_a_usual_reply_interrupts_the_run_and_blames_no_node(lab):
+    lab.app(
+        main="""
+        if first_time("full"):
+            import resource
+            grid._service.spool._free_bytes = 0
+            limit = 50_000, resource.RLIM_INFINITY
+            options["on_round"] = lambda *_: resource.setrlimit(resource.RLIMIT_FSIZE, limit)
+            model["0"] = Array(np.zeros(10_000, "f2"))
+        """,
+        train="arrays[0] = arrays[0].astype('f8')",
+        nodes=1,
+    )
+    lab.client("a")
+    output = lab.server().ends(1)
+    assert "cannot write to" in output and "left out" not in output
+    assert "Resuming after round 0" in lab.server().ends()
+
+
+def test_a_node_that_has_lost_its_state_is_named_once(lab):
+    interrupt(lab, train=f"{HOLD}\ncontext.state['n'] = MetricRecord({{'n': round}})").kill()
+    lab.client("a", "--state", "wiped")
+    assert lab.server().ends().count("a had lost its context.state") == 1

@@ -239,3 +239,12 @@ def test_a_site_can_bring_its_own_certificate(lab):
     join(lab, "a", lab.invite())
     server.ends()
     assert not (lab.state / "tls.pem").exists()
+
+
+def test_a_new_invitation_leads_a_node_to_a_server_that_has_moved(lab, relay):
+    lab.app(nodes=1)
+    for address in (relay.address, lab.address):
+        server, invitation = lab.server(tls=True), lab.invite("--address", address)
+        client = lab.start("client", "app", "--join", invitation, "--name", "a", "--once")
+        assert f"Connected to {address}" in client.ends()
+        server.ends()

@@ -65,13 +65,22 @@ def test_a_bundle_holds_what_the_app_imports_and_declares_and_nothing_else(lab):
     write(lab.folder, **{"outside.py": "secret"})
     (app / "models/link.py").symlink_to(lab.folder / "outside.py")
     (app / "labels/env.json").symlink_to(app / ".env")
+    write(app, **{"serving.py": "import credentials"})
+    path = app / "pyproject.toml"
+    path.write_text(path.read_text().replace("probe:server", "serving:app"))
     include(app, ["labels"])
-    assert set(bundle.collect(read_project(app))) == {*shipped, "probe.py", "pyproject.toml"}
+    assert set(bundle.collect(read_project(app), "clientapp")) == {
+        *shipped,
+        "probe.py",
+        "pyproject.toml",
+    }
 
 
 def test_line_endings_and_default_config_do_not_change_the_digest(lab):
     def digest(folder):
-        return bundle.digest(read_project(folder), bundle.collect(read_project(folder)))
+        return bundle.digest(
+            read_project(folder), bundle.collect(read_project(folder), "clientapp")
+        )
 
     ours, theirs = lab.app(), lab.app(folder="copy", rounds=9)
     (theirs / "probe.py").write_bytes((ours / "probe.py").read_bytes().replace(b"\n", b"\r\n"))
@@ -92,12 +101,12 @@ def test_a_bad_include_is_refused(lab, pattern, cause):
     (app / "data.bin").write_bytes(bytes(17 << 20))
     include(app, [pattern])
     with pytest.raises(ProxgridError, match=cause):
-        bundle.collect(read_project(app))
+        bundle.collect(read_project(app), "clientapp")
 
 
 @pytest.mark.parametrize(
     "name",
-    ["../x.py", "a/../../x.py", "{root}/x.py", "a\\..\\..\\x.py", "C:x.py", "a//x.py", "nul.py"],
+    ["../x.py", "a/../../x.py", "{root}/x.py", "a\\..\\..\\x.py", "C:x.py", "a//x.py"],
 )
 def test_a_bundle_cannot_write_outside_its_folder(tmp_path, name):
     with pytest.raises(ProxgridError, match="unsafe path"):

@@ -44,7 +44,7 @@ class Apps:
             self._checked = time.monotonic()
             try:
                 project = read_project(self._folder)
-                self._on_disk = bundle.digest(project, bundle.collect(project))
+                self._on_disk = bundle.digest(project, bundle.collect(project, "clientapp"))
             except (ProxgridError, OSError):
                 self._on_disk = "unreadable"
         return self._on_disk

@@ -12,7 +12,7 @@ from typing import Protocol
 import grpc
 
 from proxgrid.app.errors import ProxgridError
-from proxgrid.client.node import Job, Node
+from proxgrid.client.node import Assignment, Node
 from proxgrid.v1 import grid_pb2 as pb
 from proxgrid.wire import frames, payload
 from proxgrid.wire.limits import WireError
@@ -60,7 +60,7 @@ class Target:
 class Listener(Protocol):
     def joined(self, node: Node, welcome: pb.Welcome) -> None: ...
     def waiting(self, reason: str) -> None: ...
-    def replied(self, job: Job) -> None: ...
+    def replied(self, job: Assignment) -> None: ...
 
 
 class Connection:
@@ -163,7 +163,7 @@ class Connection:
                     await node.woken.wait()
             await call.write(pb.NodeFrame(leave=pb.Leave()).SerializeToString())
 
-    async def _send_reply(self, call: Call, job: Job) -> None:
+    async def _send_reply(self, call: Call, job: Assignment) -> None:
         assert job.answer and job.send_from is not None
         head, offset, job.send_from = job.answer.frame, job.send_from, None
         chunks = self.node.reply_chunks(job.answer, offset)

@@ -35,7 +35,9 @@ class Client:
     auto_partition: bool = False
 
 
-def run_client(client: Client, reporter: Reporter, stop_when: Callable[[], bool] = bool) -> int:
+def run_client(
+    client: Client, reporter: Reporter, stop_when: Callable[[], bool] = lambda: False
+) -> int:
     """Returns the signal that stopped it, or 0. Raises ProxgridError if it cannot go on."""
     with asyncio.Runner(loop_factory=new_event_loop) as runner:
         return runner.run(_run(client, reporter, stop_when))

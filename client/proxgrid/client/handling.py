@@ -65,6 +65,7 @@ class Handler:
         reply = frame.reply
         reply.task_id, reply.download_seconds = task.id, order.download_seconds
         reply.progress.done, reply.progress.asked = self._control.progress
+        reply.state_lost = state.lost
         reply.ignored_mu = any(MU_KEY not in config.keys_read for config in with_mu)
         bases = {slot.key: array for slot, array in zip(slots, arrays, strict=True)}
         new = codec.encode_outcome(outcome, reply.message)

@@ -41,12 +41,12 @@ class Identity:
 
     def target(self, address: str | None, invitation: Invitation | None) -> Target:
         server = dict(self._stored.get("server", {}))
-        if invitation and server.get("roots") != (roots := roots_of(invitation)):
-            server = {
-                "address": invitation.address,
-                "authority": invitation.authority,
-                "roots": roots,
-            }
+        if invitation:
+            roots, authority = roots_of(invitation), invitation.authority
+            offered = {"roots": roots, "authority": authority, "invited_to": invitation.address}
+            # The same invitation again does not undo a --server that was given with it.
+            if not offered.items() <= server.items():
+                server = {**offered, "address": invitation.address}
         if not server:
             raise ProxgridError(
                 f"{self._stored['name']} has not joined a server from {self._path.parents[2]}: "

@@ -25,11 +25,17 @@ from proxgrid.wire.limits import WireError
 
 log = logging.getLogger("proxgrid")
 
+KEPT_RUNS = 3
+"""Of the runs that did not finish, the states of so many are kept in case they resume."""
+
 
 @dataclass(eq=False)
-class Job:
+class Assignment:
     task: pb.Task
     arrived: float
+    moved_at: float
+    download_seconds: float = 0.0
+    """Spent moving, so that an outage is not taken for a slow link."""
     turn: Turn | None = None
     """Set once the task has all arrived."""
     answer: Answer | None = None
@@ -42,13 +48,14 @@ class Node:
         self, name: str, config: UserConfig, states: Path, apps: Apps, supervisor: Supervisor
     ) -> None:
         self.name = name
-        self.job: Job | None = None
+        self.job: Assignment | None = None
         self.woken = asyncio.Event()
         """There may be something to send."""
         self.auto_partition = False
         self._config, self._states, self._apps, self._supervisor = config, states, apps, supervisor
         self._inbox, self._outbox = Inbox(), Segment()
         self._seat: Seat | None = None
+        self._place: tuple[int, int] | None = None
         self._handling: asyncio.Task[None] | None = None
 
     def hello(self) -> pb.Hello:
@@ -67,12 +74,14 @@ class Node:
         if self.job and welcome.task_stands:
             if welcome.received % 8:
                 raise WireError(f"no chunk of the reply ends at byte {welcome.received}")
-            self.job.send_from = welcome.received
+            self.job.send_from, self.job.moved_at = welcome.received, time.monotonic()
             return
         await self.drop_job()
         await self._apps.prepare(welcome)
         if self._seat is None or self._seat.run_id != welcome.run_id:
             self._inbox.forget()
+            self._place = None
+            self._prune_states()
             self._seat = Seat(
                 welcome.run_id,
                 welcome.node_id,
@@ -86,11 +95,14 @@ class Node:
     async def take_task(self, task: pb.Task) -> None:
         await self.drop_job()
         self._inbox.open(task)
-        self.job = Job(task, time.monotonic())
+        self.job = Assignment(task, now := time.monotonic(), now)
 
     def take_data(self, data: memoryview, offset: int) -> None:
         if self.job is None or self.job.turn:
             raise WireError("a chunk came that belongs to no task")
+        now = time.monotonic()
+        self.job.download_seconds += now - self.job.moved_at
+        self.job.moved_at = now
         if self._inbox.write(data, offset):
             self._start(self.job)
 
@@ -123,24 +135,40 @@ class Node:
         outbox = self._outbox.view(max((stop for _, stop in answer.spans), default=0))
         return payload.chunks((payload.as_part(outbox[a:b]) for a, b in answer.spans), offset)
 
-    def _start(self, job: Job) -> None:
+    def _start(self, job: Assignment) -> None:
         assert self._seat
         task, seat = job.task, self._seat
-        download = time.monotonic() - job.arrived
         # Time is kept back for the upload, which is taken to be like the last one or the download.
-        margin = min(0.1 * task.seconds_left, 60) + 1.5 * max(download, task.upload_seconds)
-        job.turn = Turn(task.id, job.arrived + task.seconds_left - margin)
+        upload = 1.5 * max(job.download_seconds, task.upload_seconds)
+        margin = min(0.1 * task.seconds_left, 60) + min(upload, 0.7 * task.seconds_left)
+        since, limit = (None, task.seconds_left) if task.timed_by_node else (job.arrived, None)
+        job.turn = Turn(task.id, task.seconds_left - margin, since, limit)
         if self.auto_partition:
-            partition = {"partition-id": task.node_index, "num-partitions": task.node_count}
-            seat = seat._replace(node_config={**partition, **self._config})
-        order = Order(seat, task.SerializeToString(), download)
+            seat = seat._replace(node_config={**self._partition(task), **self._config})
+        order = Order(seat, task.SerializeToString(), job.download_seconds)
         self._handling = asyncio.create_task(self._handle(job, order, job.turn))
 
-    async def _handle(self, job: Job, order: Order, turn: Turn) -> None:
+    def _partition(self, task: pb.Task) -> UserConfig:
+        before, self._place = self._place, (task.node_index, task.node_count)
+        if before and before != self._place:
+            log.warning(
+                "A node has joined the run, so this one's partition is now %d of %d; "
+                "give the server --gather to wait for all nodes first",
+                *self._place,
+            )
+        return {"partition-id": task.node_index, "num-partitions": task.node_count}
+
+    async def _handle(self, job: Assignment, order: Order, turn: Turn) -> None:
+        failure = self._apps.failure
         try:
-            if self._apps.failure:
-                raise OSError(self._apps.failure)
-            job.answer = await self._supervisor.run(order, turn)
+            job.answer = None if failure else await self._supervisor.run(order, turn)
         except OSError as error:
-            job.answer = error_answer(turn.task_id, ERROR_CODE_APP_NOT_LOADED, str(error))
+            failure = f"cannot start a worker: {error}"
+        if failure:
+            job.answer = error_answer(turn.task_id, ERROR_CODE_APP_NOT_LOADED, failure)
         self.woken.set()
+
+    def _prune_states(self) -> None:
+        runs = sorted(self._states.glob("*"), key=lambda folder: folder.stat().st_mtime)
+        for folder in runs[:-KEPT_RUNS]:
+            shutil.rmtree(folder, ignore_errors=True)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 
 from proxgrid.app.process import printable
-from proxgrid.client.node import Job, Node
+from proxgrid.client.node import Assignment, Node
 from proxgrid.v1 import grid_pb2 as pb
 
 log = logging.getLogger("proxgrid")
@@ -24,7 +24,7 @@ class Reporter:
     def waiting(self, reason: str) -> None:
         pass
 
-    def replied(self, job: Job) -> None:
+    def replied(self, job: Assignment) -> None:
         pass
 
     def beat(self, node: Node) -> None:
@@ -54,7 +54,7 @@ class LoggingReporter(Reporter):
             self._reasons.add(reason)
             log.info("Waiting for the server at %s: %s", self._address, reason)
 
-    def replied(self, job: Job) -> None:
+    def replied(self, job: Assignment) -> None:
         assert job.answer
         error, now = job.answer.error, time.monotonic()
         if error is None and now >= self._quiet_until:
@@ -81,8 +81,7 @@ class LoggingReporter(Reporter):
         log.info("The run has ended%s", f": {failure}" if failure else "")
 
 
-def _title(job: Job) -> str:
+def _title(job: Assignment) -> str:
     metadata = job.task.message.metadata
-    return (
-        f"Round {metadata.group_id[:20]}, " * bool(metadata.group_id) + metadata.message_type[:40]
-    )
+    kind = metadata.message_type[:40]
+    return f"Round {metadata.group_id[:20]}, {kind}" if metadata.group_id else kind

@@ -25,6 +25,7 @@ class State:
     app: RecordDict = field(default_factory=RecordDict)
     owed: dict[Key, Array] = field(default_factory=dict)
     """What rounding has kept back from the server so far."""
+    lost: bool = False
 
     def to_records(self) -> RecordDict:
         records = RecordDict({f"app/{name}": record for name, record in self.app.items()})
@@ -58,14 +59,15 @@ class States:
                 self._path, self._records = path, recordfile.read(path) if path else RecordDict()
             except (OSError, WireError) as error:
                 log.warning("This node's context.state is lost, and starts empty: %s", error)
+                return State(lost=True)
         return State.from_records(self._records) if self._records else State()
 
     def save(self, folder: str, task_id: int, state: State, keep: Iterable[int]) -> bool:
         """Returns whether it differs from the state that was loaded, and so was saved."""
-        if not (state.app or state.owed or self._records):
+        if not (state.app or state.owed or self._records or state.lost):
             return False
         records = state.to_records()
-        if _fingerprint(records) == _fingerprint(self._records):
+        if not state.lost and _fingerprint(records) == _fingerprint(self._records):
             return False
         path = Path(folder, str(task_id))
         path.parent.mkdir(parents=True, exist_ok=True)

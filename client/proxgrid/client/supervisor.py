@@ -14,7 +14,11 @@ from pathlib import Path
 from typing import Any
 
 from proxgrid.client.orders import HEAD_BYTES, Answer, Order, SharedControl, error_answer
-from proxgrid.v1.message_pb2 import ERROR_CODE_APP_CRASHED, ERROR_CODE_APP_NOT_LOADED
+from proxgrid.v1.message_pb2 import (
+    ERROR_CODE_APP_CRASHED,
+    ERROR_CODE_APP_NOT_LOADED,
+    ERROR_CODE_TIMED_OUT,
+)
 
 STOP_SECONDS = 1.0
 """How long a cancelled handler, or a worker that is no longer needed, has before it is killed."""
@@ -25,7 +29,11 @@ class Turn:
     """A task's turn on a worker, which other nodes of this process may share."""
 
     task_id: int
-    deadline: float
+    stop_after: float
+    """Seconds from `since` until `should_stop()` turns true, in time to reply."""
+    since: float | None
+    """None if the task's time starts with its handler. It is then ended after `limit` seconds."""
+    limit: float | None
     queued: bool = False
     started: float | None = None
     allowance: float = math.inf
@@ -114,22 +122,28 @@ class Supervisor:
                 await process.end(0)
                 return error_answer(turn.task_id, ERROR_CODE_APP_NOT_LOADED, failure)
             self.used, self.turn, turn.started = True, turn, time.monotonic()
-            self.control.begin(turn.deadline)
+            self.control.begin((turn.since or turn.started) + turn.stop_after)
             self.wrap_up(turn, turn.allowance)
             asked = process.ask(order)
             try:
-                answer = await asyncio.shield(asked)
-            except asyncio.CancelledError:
-                self.control.stop_at(0)
-                await asyncio.wait([asked], timeout=STOP_SECONDS)
-                if not asked.done():
-                    await process.end(0)
-                raise
+                in_time, _ = await asyncio.wait([asked], timeout=turn.limit)
             finally:
                 self.turn = None
-        if isinstance(answer, str):
+                if not asked.done():
+                    await self._stop(process, asked)
+        if not in_time:
+            return error_answer(turn.task_id, ERROR_CODE_TIMED_OUT, f"no reply in {turn.limit:g} s")
+        if isinstance(answer := asked.result(), str):
             return error_answer(turn.task_id, ERROR_CODE_APP_CRASHED, answer)
         return Answer(*answer)
+
+    async def _stop(self, process: Process, asked: asyncio.Future[Any]) -> None:
+        self.control.stop_at(0)
+        try:
+            await asyncio.wait([asked], timeout=STOP_SECONDS)
+        finally:
+            if not asked.done():
+                await process.end(0)
 
     def wrap_up(self, turn: Turn, allowance: float) -> None:
         turn.allowance = allowance

@@ -1,7 +1,7 @@
 """The files that make up an app: what its digest covers, and what a server ships.
 
 They are its pyproject.toml, its declared includes, and the Python files of each top-level module
-or package in its folder that its components import, directly or not. Nothing else beside them is.
+or package in its folder that the components in question import, directly or not. Nothing else is.
 """
 
 import ast
@@ -9,6 +9,7 @@ import functools
 import hashlib
 import re
 import shutil
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -21,16 +22,17 @@ MAX_FILES = 5000
 
 Bundle = dict[str, bytes]
 
-_UNSAFE_PART = re.compile(
-    r"|\..*|.*[\\:\0].*|.*[. ]|(con|prn|aux|nul|com\d|lpt\d)(\..*)?", re.I | re.S
-)
+_DEVICES = r"|(con|prn|aux|nul|com\d|lpt\d)(\..*)?" if sys.platform == "win32" else ""
+_UNSAFE_PART = re.compile(r"|\..*|.*[\\:\0].*|.*[. ]" + _DEVICES, re.IGNORECASE | re.DOTALL)
 
 
-def collect(project: Project) -> Bundle:
+def collect(project: Project, *components: str) -> Bundle:
     folder = project.folder
     bundle: Bundle = {}
     size = 0
-    wanted = {re.split("[.:]", reference)[0] for reference in project.components.values()}
+    wanted = {
+        re.split("[.:]", x)[0] for name, x in project.components.items() if name in components
+    }
     seen: set[str] = set()
 
     def add(file: Path) -> None:

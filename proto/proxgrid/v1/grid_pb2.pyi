@@ -303,6 +303,7 @@ class Task(google.protobuf.message.Message):
     KEPT_STATE_IDS_FIELD_NUMBER: builtins.int
     NODE_INDEX_FIELD_NUMBER: builtins.int
     NODE_COUNT_FIELD_NUMBER: builtins.int
+    TIMED_BY_NODE_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Never used twice in a run."""
     seed: builtins.int
@@ -320,6 +321,10 @@ class Task(google.protobuf.message.Message):
     node_index: builtins.int
     """The node's place by name among the nodes that this run has seen, and their number."""
     node_count: builtins.int
+    timed_by_node: builtins.bool
+    """Set when the run's nodes queue for shared workers. seconds_left then counts from the start of
+    the handler, and it is the node that ends a task which is late.
+    """
     @property
     def message(self) -> proxgrid.v1.message_pb2.Message: ...
     @property
@@ -344,9 +349,10 @@ class Task(google.protobuf.message.Message):
         kept_state_ids: collections.abc.Iterable[builtins.int] | None = ...,
         node_index: builtins.int = ...,
         node_count: builtins.int = ...,
+        timed_by_node: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["message", b"message"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["compress", b"compress", "encodings", b"encodings", "id", b"id", "kept_state_ids", b"kept_state_ids", "message", b"message", "node_count", b"node_count", "node_index", b"node_index", "seconds_left", b"seconds_left", "seed", b"seed", "state_id", b"state_id", "upload_seconds", b"upload_seconds"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["compress", b"compress", "encodings", b"encodings", "id", b"id", "kept_state_ids", b"kept_state_ids", "message", b"message", "node_count", b"node_count", "node_index", b"node_index", "seconds_left", b"seconds_left", "seed", b"seed", "state_id", b"state_id", "timed_by_node", b"timed_by_node", "upload_seconds", b"upload_seconds"]) -> None: ...
 
 global___Task = Task
 
@@ -363,6 +369,7 @@ class Reply(google.protobuf.message.Message):
     WORK_SECONDS_FIELD_NUMBER: builtins.int
     PROGRESS_FIELD_NUMBER: builtins.int
     DRIFT_FIELD_NUMBER: builtins.int
+    STATE_LOST_FIELD_NUMBER: builtins.int
     task_id: builtins.int
     state_saved: builtins.bool
     """The node saved a new state under task_id."""
@@ -373,6 +380,8 @@ class Reply(google.protobuf.message.Message):
     work_seconds: builtins.float
     drift: builtins.float
     """The Euclidean distance between the floating-point arrays of the task and of the reply."""
+    state_lost: builtins.bool
+    """The node no longer had the state that the task named, and started from an empty one."""
     @property
     def message(self) -> proxgrid.v1.message_pb2.Message: ...
     @property
@@ -393,9 +402,10 @@ class Reply(google.protobuf.message.Message):
         work_seconds: builtins.float = ...,
         progress: global___Progress | None = ...,
         drift: builtins.float | None = ...,
+        state_lost: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_drift", b"_drift", "drift", b"drift", "message", b"message", "progress", b"progress"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_drift", b"_drift", "download_seconds", b"download_seconds", "drift", b"drift", "encodings", b"encodings", "ignored_mu", b"ignored_mu", "message", b"message", "progress", b"progress", "state_saved", b"state_saved", "task_id", b"task_id", "work_seconds", b"work_seconds"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_drift", b"_drift", "download_seconds", b"download_seconds", "drift", b"drift", "encodings", b"encodings", "ignored_mu", b"ignored_mu", "message", b"message", "progress", b"progress", "state_lost", b"state_lost", "state_saved", b"state_saved", "task_id", b"task_id", "work_seconds", b"work_seconds"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_drift", b"_drift"]) -> typing.Literal["drift"] | None: ...
 
 global___Reply = Reply

@@ -34,7 +34,7 @@ class _ErrorCodeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enum
     ERROR_CODE_APP_RAISED: _ErrorCode.ValueType  # 2
     ERROR_CODE_APP_CRASHED: _ErrorCode.ValueType  # 3
     ERROR_CODE_NODE_LOST: _ErrorCode.ValueType  # 4
-    """The rest are given by the server, in a node's place."""
+    """The rest are mostly given by the server, in a node's place."""
     ERROR_CODE_TIMED_OUT: _ErrorCode.ValueType  # 5
     ERROR_CODE_BAD_REPLY: _ErrorCode.ValueType  # 6
 
@@ -45,7 +45,7 @@ ERROR_CODE_APP_NOT_LOADED: ErrorCode.ValueType  # 1
 ERROR_CODE_APP_RAISED: ErrorCode.ValueType  # 2
 ERROR_CODE_APP_CRASHED: ErrorCode.ValueType  # 3
 ERROR_CODE_NODE_LOST: ErrorCode.ValueType  # 4
-"""The rest are given by the server, in a node's place."""
+"""The rest are mostly given by the server, in a node's place."""
 ERROR_CODE_TIMED_OUT: ErrorCode.ValueType  # 5
 ERROR_CODE_BAD_REPLY: ErrorCode.ValueType  # 6
 global___ErrorCode = ErrorCode

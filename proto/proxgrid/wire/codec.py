@@ -112,6 +112,14 @@ def read_slots(records: pb.RecordDict) -> list[Slot]:
         else:
             keys += len(entry.metrics.items) + len(entry.config.items)
     _check_counts(arrays, keys)
+    if records.ByteSize() > limits.METRIC_VALUES:
+        items = (item for entry in records.entries for item in entry.metrics.items)
+        values = sum(len(item.reals.values) + len(item.integers.values) for item in items)
+        if values > limits.METRIC_VALUES:
+            raise WireError(
+                f"a message's metrics have {values:,} values, and the limit is "
+                f"{limits.METRIC_VALUES:,}; put large values in an ArrayRecord"
+            )
     slots: list[Slot] = []
     for entry in described:
         slots += _slots(entry.SerializeToString())

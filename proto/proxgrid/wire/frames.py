@@ -6,6 +6,7 @@ front by hand and sliced off again; the bytes are those that protobuf would give
 
 from typing import TypeVar
 
+from google.protobuf.descriptor import Descriptor
 from google.protobuf.message import DecodeError
 
 from proxgrid.v1 import grid_pb2 as pb
@@ -45,22 +46,46 @@ def join(head: bytes, chunk: Chunk, offset: int) -> tuple[bytes, int]:
 
 def split(raw: bytes, kind: type[Frame]) -> tuple[Frame, memoryview]:
     """The frame, and its data."""
-    view = memoryview(raw)
     try:
-        if raw[:1] != b"\n":
-            frame = kind.FromString(raw)
-            return frame, memoryview(frame.data)
-        size, start = 0, 1
-        while raw[start] & 0x80 and start < 5:
-            size |= (raw[start] & 0x7F) << (7 * (start - 1))
-            start += 1
-        size |= raw[start] << (7 * (start - 1))
-        stop = start + 1 + size
-        if stop > len(raw):
-            raise IndexError
-        return kind.FromString(raw[stop:]), view[start + 1 : stop]
+        start = stop = 0
+        if raw[:1] == b"\n":
+            size, start = _varint(raw, 1)
+            if (stop := start + size) > len(raw):
+                raise IndexError
+        if len(raw) - stop > 2 * CHUNK_BYTES:
+            _count_parts(raw, stop, len(raw), kind.DESCRIPTOR, 0)
+        frame = kind.FromString(raw[stop:])
+        return frame, memoryview(raw)[start:stop] if stop else memoryview(frame.data)
     except (DecodeError, IndexError):
         raise WireError("a frame is not valid protobuf") from None
+
+
+def _count_parts(raw: bytes, at: int, stop: int, kind: Descriptor, count: int) -> int:
+    """Refuse a frame of so many tiny parts that parsing it would take thirty times its size."""
+    while at < stop:
+        tag, at = _varint(raw, at)
+        if tag & 7 in (1, 5):
+            at += 8 if tag & 7 == 1 else 4
+        else:
+            number, at = _varint(raw, at)
+            if tag & 7 == 2:
+                field = kind.fields_by_number.get(tag >> 3)
+                if field and field.message_type:
+                    count = _count_parts(raw, at, at + number, field.message_type, count + 3)
+                at += number
+        if (count := count + 1) > limits.PARTS:
+            raise WireError("a message has too many parts; put large values in an ArrayRecord")
+    return count
+
+
+def _varint(raw: bytes, at: int) -> tuple[int, int]:
+    number = 0
+    for shift in range(0, 70, 7):
+        byte, at = raw[at], at + 1
+        number |= (byte & 0x7F) << shift
+        if byte < 0x80:
+            return number, at
+    raise IndexError
 
 
 def serialize(frame: pb.NodeFrame | pb.ServerFrame) -> bytes:

@@ -1,4 +1,4 @@
-"""What a peer may send. Each limit is checked before anything is allocated for it."""
+"""What a peer may send. Each limit is checked before the memory that it guards is allocated."""
 
 PROTOCOL_VERSION = 1
 
@@ -8,6 +8,10 @@ PAYLOAD_BYTES = 1 << 40
 ARRAYS = 200_000
 KEYS = 200_000
 """Records, metrics and config values, together."""
+METRIC_VALUES = 2_000_000
+"""In all the lists of a message's metrics, which the history keeps."""
+PARTS = 3_000_000
+"""Protobuf fields in a frame, a nested message counting as four: more than the above can need."""
 DIMENSIONS = 32
 NAME_LENGTH = 100
 """Of a node."""

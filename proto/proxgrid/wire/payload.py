@@ -48,7 +48,7 @@ def digest(array: Array) -> bytes:
 def sizes(slots: Sequence[Slot], encodings: Encodings = ()) -> list[int]:
     """The bytes that each array takes in the payload, with its padding."""
     if not encodings:
-        found = [(slot.nbytes + 7) & ~7 for slot in slots]
+        found = [padded(slot.nbytes) for slot in slots]
     elif len(encodings) == len(slots):
         found = [padded(_size(*pair)) for pair in zip(slots, encodings, strict=True)]
     else:
@@ -135,7 +135,7 @@ def unpack(
                 step = Array.backed_by(_window(payload, start, size, "uint8"), "uint8", (size,))
                 array = int8.apply(array, step)
         arrays.append(array)
-        start += (size + 7) & ~7
+        start += padded(size)
     return arrays
 
 

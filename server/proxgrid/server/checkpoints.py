@@ -1,19 +1,18 @@
 """Rounds that last: history lines and checkpoints, written while the next round runs.
 
-- A checkpoint's rename is the commit. It says how many history lines it covers, and a resumed run
-  cuts the history back to those.
+- A checkpoint's rename is the commit. A resumed run cuts the history back to its round.
 - A commit waits for the one before it, so a kill costs two rounds at most.
-- The newest two checkpoints of a stage are kept, with the newest that is known to be on the disk
-  itself. One is flushed there every SYNC_SECONDS, which bounds what a power cut costs beyond that.
+- The newest two checkpoints of a stage are kept, with the newest whose round had a usable reply,
+  and the newest that is known to be on the disk itself. One is flushed there every SYNC_SECONDS,
+  which bounds what a power cut costs beyond a kill.
 """
 
-import itertools
 import logging
 import os
 import shutil
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,7 +38,10 @@ SYNC_SECONDS = 1.0
 class Checkpoint:
     path: Path
     stage: int
+    round: int
     node_states: dict[str, int]
+    useful: bool
+    """Its round had a usable reply."""
 
 
 class Checkpoints:
@@ -56,7 +58,6 @@ class Checkpoints:
         self._synced: Checkpoint | None = None
         self._synced_at = time.monotonic()
         self._rounds: dict[int, list[Round]] = defaultdict(list)
-        self._lines = 0
         self._recover()
         self._history = self._history_path.open("ab", buffering=0)
         self._writer = ThreadPoolExecutor(1, "checkpoints")
@@ -78,11 +79,10 @@ class Checkpoints:
 
     def commit(self, entry: Entry, state: RecordDict, node_states: dict[str, int]) -> None:
         self.wait()
-        self._lines += 1
-        state["grid/lines"] = ConfigRecord.unchecked({"lines": self._lines})
         state["grid/states"] = ConfigRecord.unchecked(dict(node_states))
-        path = self._path(entry["stage"], entry["round"])
-        self._kept = [*self._kept, Checkpoint(path, entry["stage"], node_states)]
+        stage, number = entry["stage"], entry["round"]
+        new = Checkpoint(self._path(stage, number), stage, number, node_states, not entry["note"])
+        self._kept = [*self._kept, new]
         self._writing = self._writer.submit(self._write, entry, state)
 
     def wait(self) -> None:
@@ -126,9 +126,9 @@ class Checkpoints:
         self._spare.replace(newest.path)
         if time.monotonic() - self._synced_at >= SYNC_SECONDS:
             self._sync(newest)
-        same_stage = [x for x in self._kept[:-2] if x.stage == newest.stage]
-        for old in same_stage:
-            if old is not self._synced:
+        useful = next((x for x in reversed(self._kept) if x.useful), None)
+        for old in self._kept[:-2]:
+            if old.stage == newest.stage and old not in (self._synced, useful):
                 old.path.replace(self._spare)
                 self._kept = [x for x in self._kept if x is not old]
         self.on_commit(entry)
@@ -139,48 +139,57 @@ class Checkpoints:
         self._synced, self._synced_at = checkpoint, time.monotonic()
 
     def _recover(self) -> None:
-        """Go back to the newest checkpoint that is whole and has its history."""
-        paths = sorted(self._folder.glob("*.checkpoint"), reverse=True)
-        entries, ends = [], [0]
-        for entry, end in self._read_history():
-            entries.append(entry)
-            ends.append(end)
-        faults = []
-        for path in paths:
+        """Go back to the newest checkpoint that is whole, has its history, and is worth it."""
+        lines = self._read_history()
+        damaged: list[Path] = []
+        unwanted: list[Checkpoint] = []
+        for path in sorted(self._folder.glob("*.checkpoint"), reverse=True):
+            stage, number = map(int, path.stem.split("-"))
             try:
-                state = recordfile.read(path)
-                if state["grid/lines"]["lines"] > len(entries):
-                    raise WireError(f"history.jsonl is whole only for {len(entries)} lines")
+                states = dict(recordfile.read(path)["grid/states"])
+                if (stage, number) not in lines:
+                    raise WireError("history.jsonl has no whole line for its round")
             except (OSError, WireError) as error:
                 log.warning("Passing over the checkpoint %s: %s", path.name, error)
-                faults.append(path)
+                damaged.append(path)
                 continue
-            self._lines = self._lines or state["grid/lines"]["lines"]
-            self._kept.insert(0, Checkpoint(path, int(path.name[:3]), dict(state["grid/states"])))
-        if faults and not self._kept:
+            checkpoint = Checkpoint(
+                path, stage, number, states, not lines[stage, number][0]["note"]
+            )
+            # Rounds in which no reply was usable are done again.
+            (self._kept if self._kept or checkpoint.useful else unwanted).append(checkpoint)
+        self._kept = (self._kept or unwanted)[::-1]
+        if damaged and not self._kept:
             raise _cannot_resume(f"no checkpoint in {self._folder} can be used")
-        for path in faults:
-            path.unlink()
-        # A killed server's last checkpoint may be in the system's cache only.
+        for path in damaged:
+            path.replace(path.with_suffix(".damaged"))
+        for checkpoint in set(unwanted) - set(self._kept):
+            checkpoint.path.unlink()
+        end = 0
         if self._kept:
-            self._sync(self._kept[-1])
-        os.truncate(self._history_path, ends[self._lines])
-        for stage, group in itertools.groupby(entries[: self._lines], lambda x: x["stage"]):
-            self._rounds[stage] = history.as_rounds(group)
+            # A killed server's last checkpoint may be in the system's cache only.
+            self._sync(newest := self._kept[-1])
+            end = lines[newest.stage, newest.round][1]
+        os.truncate(self._history_path, end)
+        for entry, line_end in lines.values():
+            if line_end <= end:
+                self._rounds[entry["stage"]].append(history.as_round(entry))
 
-    def _read_history(self) -> Iterator[tuple[Entry, int]]:
-        """The whole lines, without their nodes, and the byte at which each ends."""
+    def _read_history(self) -> dict[tuple[int, int], tuple[Entry, int]]:
+        """By stage and round: each whole line, without its nodes, and the byte at which it ends."""
+        lines, end = {}, 0
         with self._history_path.open("rb") as file:
-            end = 0
-            for line in file:
+            for number, line in enumerate(file, 1):
+                end += len(line)
+                if not line.endswith(b"\n"):
+                    break
                 try:
                     entry = orjson.loads(line)
-                    del entry["nodes"]
+                    key = entry["stage"], history.as_round(entry).number
+                    lines[key] = entry | {"nodes": []}, end
                 except (ValueError, LookupError, TypeError):
-                    return
-                if not line.endswith(b"\n"):
-                    return
-                yield entry, (end := end + len(line))
+                    log.warning("Line %d of history.jsonl is damaged; its metrics are lost", number)
+        return lines
 
 
 _OVERWRITE = os.O_WRONLY | os.O_CREAT | getattr(os, "O_BINARY", 0)

@@ -64,10 +64,10 @@ def listening(
 
 def serve(service: Service, job: Job, watch: Watch) -> Run:
     """Run the server app to its end. Raises ProxgridError if the run fails."""
-    files = bundle.collect(job.project)
+    digest = bundle.digest(job.project, bundle.collect(job.project, "serverapp", "clientapp"))
+    files = bundle.collect(job.project, "clientapp")
     seed_generators(derive_seed(job.settings["seed"]))
     app = job.project.load("serverapp", ServerApp)
-    digest = bundle.digest(job.project, files)
     wanted = Run(job.state, job.project.name, digest, job.config, job.settings)
     run = open_run(job.state, wanted, fresh=job.fresh, retry=job.retry)
     log.info(
@@ -79,7 +79,7 @@ def serve(service: Service, job: Job, watch: Watch) -> Run:
     grid = LiveGrid(service, run, checkpoints, job.muster)
     live = Live(run.folder, service.roster, grid.position)
     service.on_tick = live.tick
-    welcome = pb.Welcome(run_id=run.id, app_digest=digest)
+    welcome = pb.Welcome(run_id=run.id, app_digest=bundle.digest(job.project, files))
     codec.encode_items(job.config, welcome.run_config)
     service.start(welcome, files, Spool(run.folder))
     status: Status = "interrupted"

@@ -20,6 +20,7 @@ from proxgrid.wire.limits import WireError
 class Dispatcher:
     def __init__(self, run: Run, roster: Roster, kept_states: Callable[[str], set[int]]) -> None:
         self.compressor = Compressor() if run.settings["compress"] else None
+        self.timed_by_nodes = False
         self._run, self._roster, self._kept_states = run, roster, kept_states
         self._ids = itertools.count((run.starts << 32) + 1)
         self._seed = run.settings["seed"]
@@ -50,8 +51,10 @@ class Dispatcher:
                 task.parcel = Parcel({}, [])
                 continue
             if not _same(arrays, self._last_parcel.sources):
-                follow = broadcast and self.compressor
-                versions = follow.follow(arrays) if follow else list(map(exact, arrays.values()))
+                if broadcast and self.compressor:
+                    versions = self.compressor.follow(arrays)
+                else:
+                    versions = list(map(exact, arrays.values()))
                 self._last_parcel = Parcel(arrays, versions)
             task.parcel = self._last_parcel
         return [task for task, _ in made]
@@ -75,6 +78,7 @@ class Dispatcher:
         head.id = id
         head.seed = derive_seed(self._seed, node.name, metadata.message_type, self._sent[kind])
         head.kept_state_ids.extend(self._kept_states(node.name))
+        head.timed_by_node = self.timed_by_nodes
         head.compress = self.compressor is not None
         head.node_index, head.node_count = self._places.get(node.name, 0), len(self._places)
         codec.encode_metadata(metadata, head.message.metadata)

@@ -1,7 +1,6 @@
 """The lines of history.jsonl. A number that is not finite is written as null."""
 
 import math
-from collections.abc import Iterable
 from typing import Any
 
 from proxgrid.app import MetricRecord
@@ -72,5 +71,5 @@ def metrics_of(entry: Entry) -> dict[str, Metric]:
     return {key: number(value) for key, value in entry.items() if "/" in key}
 
 
-def as_rounds(entries: Iterable[Entry]) -> list[Round]:
-    return [Round(x["round"], metrics_of(x), x["mu"], note=x["note"]) for x in entries]
+def as_round(entry: Entry) -> Round:
+    return Round(entry["round"], metrics_of(entry), entry["mu"], note=entry["note"])

@@ -43,14 +43,11 @@ class LiveGrid(Grid):
         self, service: Service, run: Run, checkpoints: Checkpoints, muster: Muster
     ) -> None:
         self.position = Position()
-        self._service, self._run, self._checkpoints, self._muster = (
-            service,
-            run,
-            checkpoints,
-            muster,
-        )
+        self._service, self._run = service, run
+        self._checkpoints, self._muster = checkpoints, muster
         self._roster, self._exact = service.roster, muster.exact
         self._dispatcher = Dispatcher(run, service.roster, checkpoints.kept_states)
+        self._dispatcher.timed_by_nodes = muster.exact
         self._pushed: dict[str, Task] = {}
         self._stage_seed = 0
         self._round_start = self._round_clock = 0.0
@@ -173,11 +170,10 @@ class LiveGrid(Grid):
         ids = set(map(node_id, muster.names))
         self.position.needed = len(ids) or 1
         self._wait(lambda: ids <= self._roster.present.keys(), muster.until - time.monotonic())
-        if muster.quiet_seconds:
-            self._wait(lambda: bool(self._roster.present), 3600)
-            while (left := service.last_join + muster.quiet_seconds - time.monotonic()) > 0:
-                self._wait(lambda: False, left)
-        self._muster = Muster()
+        while (left := service.last_join + muster.quiet_seconds - time.monotonic()) > 0:
+            self._wait(lambda: False, left)
+        # Until a first node has joined, there is no quiet to wait for.
+        self._muster = Muster(quiet_seconds=0 if self._roster.present else muster.quiet_seconds)
         self._stop_waiting()
 
     def _stop_waiting(self) -> None:
@@ -204,6 +200,8 @@ class LiveGrid(Grid):
                     '%s is not applying the proximal term: its handler never read "proximal-mu"',
                     task.node.name,
                 )
+            if task.report.state_lost:
+                log.warning("%s had lost its context.state, and began again", task.node.name)
             assert task.outcome
             replies.append(task.outcome)
             task.outcome = None  # An idle stream still refers to its last task.

@@ -69,6 +69,8 @@ class Task:
     report: pb.Reply = field(default_factory=pb.Reply)
     """What the node says of its work."""
     sent_at: float | None = None
+    sendings: int = 0
+    """How many times it was sent from its start."""
     ended_at: float = 0.0
     upload_seconds: float = 0.0
     bytes_down: int = 0
@@ -110,16 +112,20 @@ class Roster:
 
     def submit(self, batch: Batch, now: float) -> None:
         batch.deadline, batch.waiting = now + batch.seconds, set(batch.tasks)
+        if batch.tasks[0].frame.task.timed_by_node:
+            batch.deadline = math.inf
         self._batches.add(batch)
         for task in batch.tasks:
             task.node.queue.append(task)
-            if task.node.link:
+            if self.nodes.get(task.node.id) is not task.node:
+                self.fail(task, ERROR_CODE_NODE_LOST, "it is not connected", now)
+            elif task.node.link:
                 task.node.link.wake()
 
     def finish(self, task: Task, outcome: Message, now: float) -> None:
         node, batch = task.node, task.batch
         if task.upload:
-            task.upload_seconds = now - task.upload.started
+            task.upload_seconds = task.upload.seconds
             whole = task.upload.size / task.upload.received if task.upload.received else 1
             node.upload_seconds[task.metadata.message_type] = task.upload_seconds * whole
         if outcome.has_content():

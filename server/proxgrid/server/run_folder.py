@@ -106,31 +106,42 @@ def list_runs(state_folder: Path) -> list[Path]:
 
 
 def open_run(state_folder: Path, wanted: Run, *, fresh: bool, retry: bool) -> Run:
-    """The last run if it was interrupted and is the same as `wanted`, or else a new one."""
-    folders = list_runs(state_folder)
-    run = Run.read(folders[-1]) if folders and not fresh else None
-    if run and (obstacle := _obstacle(run, wanted, retry)):
-        log.info("Starting a new run: the last one, %s, %s", run.folder.name, obstacle)
-        run = None
+    """The last run that is the same as `wanted`, if it was interrupted, or else a new one."""
+    runs = (Run.read(folder) for folder in reversed([] if fresh else list_runs(state_folder)))
+    run, reason = None, None
+    for earlier in runs:
+        difference = _difference(earlier, wanted)
+        if (
+            not difference
+            and earlier.status != "finished"
+            and (earlier.status != "failed" or retry)
+        ):
+            run = earlier
+            break
+        how = {"finished": "finished", "failed": "failed"}.get(earlier.status, "was interrupted")
+        if how != "finished":
+            how += f", but {difference}" if difference else " (--retry would resume it)"
+        reason = reason or f"the last one, {earlier.folder.name}, {how}"
+        if not difference:
+            break
     if run is None:
+        if reason:
+            log.info("Starting a new run: %s", reason)
         run = dataclasses.replace(wanted, folder=_new_folder(state_folder / "runs"))
     run.status, run.failure, run.starts = "running", None, run.starts + 1
     run.save()
     return run
 
 
-def _obstacle(last: Run, wanted: Run, retry: bool) -> str | None:
-    if last.status == "finished":
-        return "finished"
-    if last.status == "failed" and not retry:
-        return "failed (--retry would resume it)"
-    if last.app_digest != wanted.app_digest:
-        return "was interrupted, but the app's code has changed"
+def _difference(earlier: Run, wanted: Run) -> str | None:
+    if earlier.app_digest != wanted.app_digest:
+        return "the app's code has changed"
     was, now = (
-        {**run.config, **{f"--{k}": x for k, x in run.settings.items()}} for run in (last, wanted)
+        {**run.config, **{f"--{k}": x for k, x in run.settings.items()}}
+        for run in (earlier, wanted)
     )
     changed = [key for key in {**was, **now} if repr(was.get(key)) != repr(now.get(key))]
-    return f"was interrupted, but had another {', '.join(changed)}" if changed else None
+    return f"had another {', '.join(changed)}" if changed else None
 
 
 def _new_folder(runs: Path) -> Path:

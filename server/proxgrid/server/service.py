@@ -30,8 +30,8 @@ T = TypeVar("T")
 TICK_SECONDS = 0.1
 HELLO_SECONDS = 30
 FAREWELL_SECONDS = 3
-NAMED_JOINS = 16
-"""Past so many nodes, the log no longer names each one that joins."""
+NAMED_NODES = 32
+"""Past so many nodes, the log no longer names each one that joins or leaves."""
 
 OPTIONS = [
     *frames.OPTIONS,
@@ -141,7 +141,7 @@ class Service:
                             stream.left = True
                             stream.close(grpc.StatusCode.UNAUTHENTICATED, "this node was revoked")
                 for node in self.roster.tick(now):
-                    if not self.end:
+                    if not self.end and len(self.roster.nodes) <= NAMED_NODES:
                         log.info("%s is gone (%d connected)", node.name, len(self.roster.present))
                 if now >= beat_at:
                     beat_at = now + frames.PING_SECONDS / 2
@@ -194,7 +194,7 @@ class Service:
     def _announce(self, node: Node, hello: pb.Hello) -> None:
         if node.id not in self.roster.present and not self.end:
             self.last_join, count = time.monotonic(), len(self.roster.present) + 1
-            if count <= NAMED_JOINS or count % 100 == 0:
+            if count <= NAMED_NODES or count % 100 == 0:
                 log.info("%s joined (%d connected)", node.name, count)
         differs = hello.app_digest not in ("", self._welcome.app_digest) and not hello.wants_app
         if differs and node.name not in self._differing:

@@ -1,5 +1,7 @@
 """Room for replies: memory up to a budget, and past it files, so that more nodes cost no memory."""
 
+import errno
+import os
 import shutil
 import tempfile
 import threading
@@ -11,7 +13,6 @@ from typing import BinaryIO
 import numpy as np
 
 from proxgrid.app.array import Values
-from proxgrid.wire.limits import WireError
 from proxgrid.wire.payload import SMALL_BYTES
 
 MEMORY_BYTES = 192 << 20
@@ -39,7 +40,7 @@ class Spool:
     """Room comes back when the last array in it is dropped, on whichever thread that happens."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self.folder = folder
         self._free_bytes = MEMORY_BYTES
         self._freed: deque[int] = deque()
         self._idle_files: list[BinaryIO] = []
@@ -54,16 +55,16 @@ class Spool:
             self._free_bytes -= size
             weakref.finalize(memory, self._freed.append, size)
             return memory
-        if size > (free := shutil.disk_usage(self._folder).free) // 2:
-            raise WireError(
-                f"its reply of {size:,} bytes would take over half of the {free:,} bytes that are "
-                f"free on the server's disk"
-            )
         # Writing over a file's cached pages is many times faster than getting new ones.
         file = self._idle_files.pop() if self._idle_files else self._new_file()
+        held = file.truncate(min(size, file.seek(0, os.SEEK_END)))
+        # Half of what is free is left for other replies and the checkpoints.
+        if size - held > shutil.disk_usage(self.folder).free // 2:
+            self._idle_files.append(file)
+            raise OSError(errno.ENOSPC, f"too little space is left for a reply of {size:,} bytes")
         spooled = SpoolFile(file)
         weakref.finalize(spooled, self._idle_files.append, file)
         return spooled
 
     def _new_file(self) -> BinaryIO:
-        return tempfile.TemporaryFile(dir=self._folder)
+        return tempfile.TemporaryFile(dir=self.folder)

@@ -17,7 +17,7 @@ import grpc
 from proxgrid.server.roster import Node, Task
 from proxgrid.server.upload import Upload
 from proxgrid.v1 import grid_pb2 as pb
-from proxgrid.v1.message_pb2 import ERROR_CODE_BAD_REPLY
+from proxgrid.v1.message_pb2 import ERROR_CODE_BAD_REPLY, ERROR_CODE_NODE_LOST
 from proxgrid.wire import codec, frames, payload
 from proxgrid.wire.limits import WireError
 
@@ -29,6 +29,7 @@ log = logging.getLogger("proxgrid")
 IDLE_FRAMES_AT_ONCE, IDLE_FRAMES_PER_SECOND = 1000, 20
 """Bounds the frames that move no reply forward by at least SMALL_CHUNK bytes."""
 SMALL_CHUNK = 1024
+MAX_SENDINGS = 3
 
 Call = grpc.aio.ServicerContext[bytes, bytes]
 Ending = tuple[grpc.StatusCode, str]
@@ -131,10 +132,14 @@ class Stream:
     async def _send_task(self, task: Task) -> None:
         assert task.parcel
         node, now, head = self._node, time.monotonic(), task.frame.task
+        task.sendings += 1
+        if task.sendings > MAX_SENDINGS:
+            reason = f"it lost the task {MAX_SENDINGS} times; its client may be crashing"
+            return self._service.roster.fail(task, ERROR_CODE_NODE_LOST, reason, now)
         task.delivery = task.parcel.for_node(node.held[1] if self._takes_differences else ())
         task.sent_at, task.upload = task.sent_at or now, None
         head.encodings[:] = task.delivery.encodings
-        head.seconds_left = task.batch.deadline - now
+        head.seconds_left = min(task.batch.deadline - now, task.batch.seconds)
         head.upload_seconds = node.upload_seconds.get(task.metadata.message_type, 0.0)
         head.state_id = node.state_id
         self._answerable[task.id] = None
@@ -199,9 +204,10 @@ class Stream:
             self._incoming, self._size = None, sum(payload.sizes(slots, reply.encodings))
             self._position = offset
             return
+        now = time.monotonic()
         if offset == 0 or task.upload is None or task.upload.reply != reply:
-            spool, now = self._service.spool, time.monotonic()
-            task.upload = Upload(reply, task.parcel.sources, spool, now)
+            task.upload = Upload(reply, task.parcel.sources, self._service.spool, now)
+        task.upload.moved_at = now
         self._incoming, self._size, self._position = task, task.upload.size, task.upload.received
 
     def _take_data(self, data: memoryview, offset: int, frame_size: int) -> None:
@@ -214,10 +220,7 @@ class Stream:
         if not (task and (upload := task.upload)):
             return
         task.bytes_up += frame_size
-        try:
-            upload.write(data)
-        except OSError as error:
-            raise WireError(f"the server cannot store its reply: {error.strerror}") from None
+        upload.write(data, time.monotonic())
         if upload.received == upload.size:
             self._incoming = None
             outcome = upload.message(task.metadata)

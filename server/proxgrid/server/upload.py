@@ -1,30 +1,52 @@
 """A reply on its way in. It outlives a stream, so that a transfer resumes where it was cut."""
 
+from typing import NoReturn
+
 from proxgrid.app import Array, Message, Metadata
+from proxgrid.server.run_folder import storing
 from proxgrid.server.spool import Spool, SpoolFile
 from proxgrid.v1 import grid_pb2 as pb
 from proxgrid.wire import codec, payload
 from proxgrid.wire.codec import Key
+from proxgrid.wire.limits import WireError
 
 
 class Upload:
     def __init__(self, reply: pb.Reply, bases: dict[Key, Array], spool: Spool, now: float) -> None:
         self.reply = reply
-        self.started = now
+        self.seconds = 0.0
+        """Spent moving, so that an outage is not taken for a slow link."""
+        self.moved_at = now
         self._bases = bases
         self._slots = codec.read_slots(reply.message.content)
         self._encodings = list(reply.encodings)
         self.size = sum(payload.sizes(self._slots, self._encodings))
         payload.check_bases(self._slots, self._encodings, bases)
         self.received = 0
-        self._room = spool.allocate(self.size)
+        # A reply about the size of its task is the server's to find room for.
+        self._is_usual = self.size <= 2 * sum([x.nbytes for x in bases.values()]) + (1 << 20)
+        self._folder = spool.folder
+        try:
+            self._room = spool.allocate(self.size)
+        except OSError as error:
+            self._cannot_store(error)
 
-    def write(self, data: memoryview) -> None:
+    def write(self, data: memoryview, now: float) -> None:
+        self.seconds, self.moved_at = self.seconds + now - self.moved_at, now
         if isinstance(self._room, SpoolFile):
-            self._room.write(self.received, data)
+            try:
+                self._room.write(self.received, data)
+            except OSError as error:
+                self._cannot_store(error)
         else:
             self._room.data[self.received : self.received + len(data)] = data
         self.received += len(data)
+
+    def _cannot_store(self, error: OSError) -> NoReturn:
+        if self._is_usual:
+            with storing(self._folder):
+                raise error
+        raise WireError(f"the server has no room for a reply of {self.size:,} bytes")
 
     def message(self, metadata: Metadata) -> Message:
         arrays = payload.unpack(self._slots, self._room, self._encodings, self._bases)
