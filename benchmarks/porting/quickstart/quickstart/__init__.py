@@ -1,0 +1,1 @@
+"""A PyTorch model with BatchNorm under FedAvg, evaluated on the nodes and on the server."""

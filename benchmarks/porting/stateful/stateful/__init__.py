@@ -1,0 +1,1 @@
+"""Each node keeps a bias of its own in context.state, and shares only the slope."""

@@ -1,0 +1,1 @@
+"""A subclass of FedProx that decays the learning rate and looks at the replies."""
