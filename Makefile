@@ -3,7 +3,7 @@ BIN := .venv/bin
 
 .PHONY: demo test test-docker lint proto bench soak
 
-demo: .venv/ready
+demo: .venv/demo
 	$(BIN)/proxgrid demo --template torch
 
 test: .venv/ready
@@ -18,6 +18,7 @@ lint: .venv/ready
 	$(BIN)/mypy
 	for starter in cli/proxgrid/cli/starters/*/; do \
 		MYPYPATH=$$starter $(BIN)/mypy $$starter*/*.py || exit; done
+	MYPYPATH=examples/paper/app:examples/paper $(BIN)/mypy examples/paper/app/*.py examples/paper/*.py
 	$(BIN)/lint-imports
 
 bench: .venv/ready
@@ -30,6 +31,11 @@ soak: .venv/ready
 proto: .venv-proto/ready
 	.venv-proto/bin/python -m grpc_tools.protoc -Iproto --python_out=proto --mypy_out=quiet:proto \
 		--plugin=.venv-proto/bin/protoc-gen-mypy proto/proxgrid/v1/*.proto
+
+.venv/demo: pyproject.toml requirements.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -c requirements.txt -e '.[torch]'
+	touch $@
 
 .venv/ready: pyproject.toml requirements.txt
 	$(PYTHON) -m venv .venv

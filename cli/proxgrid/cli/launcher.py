@@ -73,10 +73,11 @@ def main() -> None:
         once=True,
     )
     try:
-        run_client(client, Reporter(), stop_when=lambda: not orphaned.is_alive())
+        stopped_by = run_client(client, Reporter(), stop_when=lambda: not orphaned.is_alive())
     except ProxgridError as error:
         sys.stdout.buffer.write(str(error).encode(errors="replace"))
         sys.exit(1)
+    sys.exit(128 + stopped_by if stopped_by else 0)
 
 
 if __name__ == "__main__":

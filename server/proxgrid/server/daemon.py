@@ -20,7 +20,7 @@ from proxgrid.server.checkpoints import Checkpoints
 from proxgrid.server.history import Entry
 from proxgrid.server.live import Live
 from proxgrid.server.live_grid import LiveGrid, Muster
-from proxgrid.server.run_folder import CannotStore, Run, Status, open_run
+from proxgrid.server.run_folder import LOCK, CannotStore, Run, Status, open_run
 from proxgrid.server.service import Service
 from proxgrid.server.spool import Spool
 from proxgrid.serverapp import ServerApp
@@ -28,8 +28,6 @@ from proxgrid.v1 import grid_pb2 as pb
 from proxgrid.wire import codec
 
 log = logging.getLogger("proxgrid")
-
-LOCK = "server.lock"
 
 Watch = Callable[[Run], contextlib.AbstractContextManager[Callable[[Entry], object]]]
 """Shows a run while it lasts. What it gives is called with each round's line of history."""

@@ -25,6 +25,9 @@ from proxgrid.project import state
 
 log = logging.getLogger("proxgrid")
 
+LOCK = "server.lock"
+"""In the state folder. The server that is running holds it."""
+
 Status = Literal["running", "interrupted", "finished", "failed"]
 
 

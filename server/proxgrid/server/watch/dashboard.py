@@ -33,7 +33,6 @@ class Dashboard(socketserver.ThreadingTCPServer):
         self.address_family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET
         super().__init__((host.strip("[]"), port), _Handler)
         self.host = host
-        self.on_loopback = ipaddress.ip_address(self.socket.getsockname()[0]).is_loopback
         self._page = page.html()
         self._digest: Digest | None = None
         self._lock = threading.Lock()
@@ -87,7 +86,7 @@ class _Handler(BaseHTTPRequestHandler):
     timeout = 10
 
     def do_GET(self) -> None:
-        if self.server.on_loopback and not _is_local(self.headers["Host"], self.server.host):
+        if not _is_ours(self.headers["Host"], self.server.host):
             return self.send_error(403, "Use localhost or the address itself")
         try:
             url = urlsplit(self.path)
@@ -113,9 +112,12 @@ class _Handler(BaseHTTPRequestHandler):
         """The terminal is the server's."""
 
 
-def _is_local(header: str | None, own_host: str) -> bool:
-    """A site that points its own name at loopback (DNS rebinding) still sends that name."""
+def _is_ours(header: str | None, own_host: str) -> bool:
+    """A site that points its own name at this machine (DNS rebinding) still sends that name."""
     with contextlib.suppress(ValueError):
         host = urlsplit(f"//{header or ''}").hostname or ""
-        return host in ("localhost", own_host) or ipaddress.ip_address(host).is_loopback
+        # A name without a dot, such as localhost or a compose service, is no site's.
+        if "." in host and host not in (own_host, socket.gethostname().lower()):
+            ipaddress.ip_address(host)
+        return True
     return False

@@ -6,7 +6,7 @@ from typing import Any
 
 from proxgrid.app.errors import ProxgridError
 from proxgrid.project.state import read_json
-from proxgrid.server.run_folder import Run, list_runs
+from proxgrid.server.run_folder import LOCK, Run, list_runs
 
 
 def find_runs(state: Path, names: tuple[str, ...] = ()) -> list[Path]:
@@ -45,7 +45,7 @@ def read_live(run: Run) -> dict[str, Any] | None:
 
 def _served(state: Path) -> Path | None:
     """A server saves its run as it starts, and that may be an old one that it resumes."""
-    if not _is_locked(state / "server.lock"):
+    if not _is_locked(state / LOCK):
         return None
     return max(list_runs(state), key=lambda x: (x / "run.json").stat().st_mtime_ns, default=None)
 
