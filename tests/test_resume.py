@@ -10,13 +10,15 @@ import pytest
 HOLD = "if round == 4 and first_time(f'held-{name}'): time.sleep(200)"
 
 SHUFFLING = """
-    import torch
-    data = torch.arange(32.0).reshape(8, 4) * (1 + ord(name) % 4)
     count = context.state.setdefault("count", MetricRecord({"n": 0}))
     count["n"] += 1
-    w = torch.from_numpy(arrays[0][:4])
-    for batch in torch.utils.data.DataLoader(data, batch_size=2, shuffle=True):
-        w -= 0.1 * (w - batch.mean(0)) / count["n"]
+    w = arrays[0][:4]
+    batches = np.random.permutation(np.arange(32.0).reshape(4, 2, 4))
+    if name == "a":
+        import torch
+        batches = torch.utils.data.DataLoader(batches.reshape(8, 4), batch_size=2, shuffle=True)
+    for batch in batches:
+        w -= 0.1 * (w - np.asarray(batch).mean(0)) / count["n"]
     step = np.random.normal(size=arrays[0].size) / 100
     metrics["loss"] = float(w.sum() + np.random.rand())
     time.sleep(0.02)
@@ -44,7 +46,7 @@ def comparable(lab):
 @pytest.mark.parametrize("options", [[], ["--compress", "int8"]], ids=["lossless", "int8"])
 def test_a_run_killed_at_random_moments_ends_with_the_same_bytes(lab, second_lab, options):
     after = "(LAB / 'result').write_text(repr(result.train_metrics_clientapp))"
-    shared = {"nodes": 3, "fraction": 0.67, "evaluate": 0.5, "rounds": 60, "size": 200_000}
+    shared = {"nodes": 3, "fraction": 0.67, "evaluate": 0.5, "rounds": 60, "size": 50_000}
     for each in (second_lab, lab):
         each.app(train=SHUFFLING, main=STATEFUL, after=f"wait_for('end'); {after}", **shared)
         clients = each.clients("abc")

@@ -29,6 +29,11 @@ def open_state(folder: Path) -> Path:
             raise ProxgridError(
                 f"cannot keep state in {folder}: {error.strerror}; name another with --state"
             ) from None
+    if sys.platform != "win32" and os.geteuid() == 0 != (folder / MARKER).stat().st_uid:
+        raise ProxgridError(
+            f"{folder} is another user's, who could not read the files that root would leave in "
+            f"it; run this as that user"
+        )
     check_format(read_json(folder / MARKER), folder)
     return folder
 
