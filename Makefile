@@ -18,7 +18,8 @@ lint: .venv/ready
 	$(BIN)/mypy
 	for starter in cli/proxgrid/cli/starters/*/; do \
 		MYPYPATH=$$starter $(BIN)/mypy $$starter*/*.py || exit; done
-	MYPYPATH=examples/paper/app:examples/paper $(BIN)/mypy examples/paper/app/*.py examples/paper/*.py
+	MYPYPATH=examples/paper/app $(BIN)/mypy examples/paper/app/*.py
+	MYPYPATH=examples/paper $(BIN)/mypy examples/paper/reproduce.py
 	$(BIN)/lint-imports
 
 bench: .venv/ready

@@ -7,7 +7,15 @@ from runner import measure
 from systems.work import Work
 
 OURS = ["proxgrid", "proxgrid TLS"]
-ALL = [*OURS, "Flower tuned", "Flower tuned TLS", "Flower", "gRPC", "gRPC tuned"]
+ALL = [
+    *OURS,
+    "proxgrid watched",
+    "Flower tuned",
+    "Flower tuned TLS",
+    "Flower",
+    "gRPC",
+    "gRPC tuned",
+]
 TUNED = ["proxgrid", "Flower tuned"]
 
 WORKLOADS = {

@@ -28,6 +28,13 @@ SELF_SIGNED = (
     "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=server "
     "-addext subjectAltName=IP:127.0.0.1 -keyout key.pem -out chain.pem"
 )
+VIEWER = """
+import contextlib, sys, time, urllib.request
+while True:  # as an open dashboard does
+    with contextlib.suppress(OSError):
+        urllib.request.urlopen(sys.argv[1]).read()
+    time.sleep(1)
+"""
 LIMIT_SECONDS = 900
 
 
@@ -92,6 +99,10 @@ def measure(system, work, *options, network=None, client_memory=False, meanwhile
             stack.callback(process.terminate)
             return process
 
+        if "watched" in system:
+            page = f"127.0.0.1:{free_port()}"
+            options = (*options, "--dashboard", page)
+            start("viewer", [sys.executable, "-c", VIEWER, f"http://{page}/data"])
         serve, trainers = commands(system, f"{network.host}:{port}", work.nodes, folder, options)
         server = start("server", [*network.on_server, *serve])
         deadline = time.monotonic() + LIMIT_SECONDS

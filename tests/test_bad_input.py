@@ -35,7 +35,8 @@ def test_a_missing_app(lab):
         ("clientapp", "client_app", "did you mean 'clientapp'"),
         ("tool.proxgrid", "tool.flwr", "replace the word flwr"),
         ("rounds = 3", "rounds = [3]", "rounds is a list"),
-        ("rounds = 3", "rounds = 3,", "line 5"),
+        ("rounds = 3", "rounds = True", "rounds = True"),
+        ("app.config", "config", "should be [tool.proxgrid.app.config]"),
     ],
 )
 def test_a_mistake_in_the_pyproject(lab, old, new, text):

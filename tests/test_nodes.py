@@ -39,7 +39,7 @@ def test_when_every_client_raises_the_run_fails_and_shows_the_error_once(lab):
     output = lab.run().ends(1)
     assert output.count("ValueError: bad batch") == 1
     assert "probe.py" in output and "client_app.py" not in output
-    assert len(lab.history()) == 3
+    assert len(lab.history()) == 3 and "model.safetensors" not in output
     assert json.loads((lab.runs[0] / "run.json").read_text())["status"] == "failed"
 
 
@@ -221,3 +221,12 @@ def test_memory_threads_descriptors_and_disk_stay_flat(lab, relay):
     for early, late in zip(samples[100], samples[290], strict=True):
         # A leak of one model a round would be 45 MB, and of one a reconnection 19 of anything.
         assert all(b - a < limit for a, b, limit in zip(early, late, (12, 8, 5), strict=True))
+
+
+def test_a_node_that_always_fails_floods_no_log_and_is_named_at_the_end(lab):
+    lab.app(train="if name == 'b': raise ValueError('no ' + 'data')", rounds=20)
+    server, (_, failing) = lab.server(), lab.clients()
+    output = server.ends()
+    assert output.count("left out b") == 5 and "(16 times so far)" in output
+    assert "Of 20 rounds, training was left out for b in 20" in output
+    assert failing.ends().count("probe.py") == 1

@@ -89,8 +89,8 @@ def test_the_same_command_resumes_and_a_client_with_once_waits_for_it(lab, numbe
 @pytest.mark.parametrize(
     ("arguments", "code", "said"),
     [
-        (["--run-config", "size=5"], HOLD, "had another size"),
-        (["--seed", 1], HOLD, "had another --seed"),
+        (["--run-config", "size=5"], HOLD, "its size was 4"),
+        (["--seed", 1], HOLD, "its --seed was 0"),
         ([], HOLD + "  # edited", "code has changed"),
         (["--fresh"], HOLD, "Starting run 0002"),
     ],

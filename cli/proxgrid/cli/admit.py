@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import socket
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -53,6 +54,8 @@ def invite(
 
     state = open_state(state)
     last = read_json(state / SERVER_FILE)
+    if not last and sys.stderr.isatty():
+        click.echo(f"No server has run from {state} yet; this is for the one that will.", err=True)
     if not (certificate or key) and last.get("certificate"):
         certificate, key = Path(last["certificate"]), Path(last["key"])
     text = make_invitation(state, server_identity(state, certificate, key), address, uses, expires)

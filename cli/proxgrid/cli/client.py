@@ -88,6 +88,8 @@ def client(
             target = identity.plain_target(address or options.address("127.0.0.1", ""))
         else:
             target = identity.target(address, invitation)
+        if dropped := identity.note_config(list(config)):
+            log.warning("Last time, this node's --node-config also had %s", ", ".join(dropped))
         if insecure and accept_apps:
             log.warning("Whoever answers at %s can run code on this machine", target.address)
         settings = Client(

@@ -83,6 +83,7 @@ def demo(template: str, **given: Any) -> None:
 @option("--template", type=TEMPLATES, default="torch", help="Which starter.")
 def new(folder: Path, template: str) -> None:
     """Copy a starter app into the folder DIR, which must be new or empty."""
+    import importlib.util
     import shlex
 
     if folder.exists() and (
@@ -93,6 +94,8 @@ def new(folder: Path, template: str) -> None:
     shutil.copytree(STARTERS / template, folder, ignore=ignore, dirs_exist_ok=True)
     click.echo(f"Made a {template} app in {folder}. Run it with:\n")
     click.echo(f"    proxgrid run {shlex.quote(str(folder))}")
+    if template == "torch" and not importlib.util.find_spec("torch"):
+        click.echo("\nIt needs `pip install torch scikit-learn`. --template numpy needs nothing.")
 
 
 def _run(

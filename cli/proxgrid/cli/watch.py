@@ -41,6 +41,7 @@ def report(runs: tuple[str, ...], state: Path, output: Path) -> None:
     folders = find_runs(state, runs)
     if not folders:
         raise click.ClickException(_no_runs(state))
+    output.parent.mkdir(parents=True, exist_ok=True)
     output.write_text(page.html(page.report_data(folders if runs else folders[-1:])), "utf-8")
     click.echo(f"The report is in {click.format_filename(output)}")
 

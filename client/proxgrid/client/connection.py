@@ -199,13 +199,17 @@ class Connection:
         return "the connection was lost"
 
 
+_OTHER_SERVER = (
+    "its certificate is not from the server that invited this node; "
+    "`proxgrid invite` must be given that server's --state"
+)
 _SIGNS = [
     ("refused", "nothing listens there"),
     ("resolv", "its name does not resolve"),
     ("lookup", "its name does not resolve"),
     ("wrong_version_number", "it does not use TLS; plain text needs --insecure on both sides"),
-    ("certificate", "its certificate is not from the server that invited this node"),
-    ("verification", "its certificate is not from the server that invited this node"),
+    ("certificate", _OTHER_SERVER),
+    ("verification", _OTHER_SERVER),
     ("unreachable", "there is no route to it"),
     ("no route", "there is no route to it"),
     ("timed out", "it does not answer; check the address and any firewall"),

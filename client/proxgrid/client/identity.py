@@ -67,6 +67,14 @@ class Identity:
             self._stored["server"] = self._server
             write_json(self._path, self._stored, secret=True)
 
+    def note_config(self, keys: list[str]) -> list[str]:
+        """Returns the keys of the node config that the last start had and this one lacks."""
+        before: list[str] = self._stored.get("node_config_keys", [])
+        if before != keys:
+            self._stored["node_config_keys"] = keys
+            write_json(self._path, self._stored, secret=True)
+        return [key for key in before if key not in keys]
+
     def _secret_for(self, server: str) -> str:
         """No server learns a secret that another would take."""
         return hmac.new(self._stored["key"].encode(), server.encode(), "sha256").hexdigest()

@@ -3,6 +3,7 @@
 import logging
 import sys
 import time
+from collections import deque
 from collections.abc import Callable
 
 from proxgrid.app.process import printable
@@ -40,7 +41,7 @@ class LoggingReporter(Reporter):
     def __init__(self, address: str, on_joined: Callable[[], object]) -> None:
         self._address, self._on_joined = address, on_joined
         self._reasons: set[str] = set()
-        self._last_error: str | None = None
+        self._errors_shown: deque[str] = deque(maxlen=8)
         self._quiet_until = 0.0
         self._on_terminal = sys.stderr.isatty()
 
@@ -61,11 +62,10 @@ class LoggingReporter(Reporter):
             self._quiet_until = now + QUIET_SECONDS
             log.info("%s: replied after %.3g s", _title(job), now - job.arrived)
         elif error is not None:
-            again = error == self._last_error
-            log.warning(
-                "%s failed: %s", _title(job), "the same error as before" if again else error
-            )
-        self._last_error = error
+            shown = error in self._errors_shown
+            if not shown:
+                self._errors_shown.append(error)
+            log.warning("%s failed: %s", _title(job), error.partition("\n")[0] if shown else error)
 
     def beat(self, node: Node) -> None:
         if self._on_terminal and node.job and (progress := node.progress()) is not None:

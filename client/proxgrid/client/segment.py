@@ -1,9 +1,11 @@
 """Memory that a daemon and its workers share, and use again for every task."""
 
+import ctypes
 import mmap
 import os
 import sys
 import tempfile
+import weakref
 
 import numpy as np
 
@@ -22,11 +24,12 @@ class Segment:
             shared_delete = getattr(os, "O_TEMPORARY", 0) | getattr(os, "O_BINARY", 0)
             self._file = open(os.open(path, os.O_RDWR | shared_delete), "r+b", buffering=0)  # noqa: SIM115
         elif sys.platform == "linux":
-            self._file = open(os.memfd_create("proxgrid"), "r+b", buffering=0)  # noqa: SIM115
+            self._file = open(_memory_file(), "r+b", buffering=0)  # noqa: SIM115
             path = f"/proc/{os.getpid()}/fd/{self._file.fileno()}"
         else:
             self._file = tempfile.NamedTemporaryFile(prefix="proxgrid-", buffering=0)  # noqa: SIM115
             path = self._file.name
+        weakref.finalize(self, self._file.close)
         self.path: str = path
         self._bytes: Values = np.empty(0, np.uint8)
 
@@ -39,5 +42,11 @@ class Segment:
             self._bytes = np.frombuffer(mmap.mmap(self._file.fileno(), size), np.uint8)
         return self._bytes[:size]
 
-    def __del__(self) -> None:
-        self._file.close()
+
+def _memory_file() -> int:
+    """conda's and other portable builds of Python have no os.memfd_create."""
+    close_on_exec = 1
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"proxgrid", close_on_exec)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), f"no shared memory: {os.strerror(ctypes.get_errno())}")
+    return descriptor

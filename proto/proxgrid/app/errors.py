@@ -19,7 +19,7 @@ def describe(error: BaseException) -> str:
 
 
 def _ours(frame: traceback.FrameSummary) -> bool:
-    if frame.filename.startswith("<frozen") or frame.name == "import_module":
+    if frame.filename.startswith(("<frozen", "<string>")) or frame.name == "import_module":
         return True
     parts = Path(frame.filename).parts[-4:-1]
     packages = ("app", "clientapp", "serverapp", "client", "server", "wire", "project")

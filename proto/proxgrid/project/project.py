@@ -64,8 +64,15 @@ def read_project(path: Path) -> Project:
     """`path` is the app's folder or its pyproject.toml."""
     file = (path if path.is_file() else path / "pyproject.toml").absolute()
     try:
-        document = tomllib.loads(file.read_text(encoding="utf-8-sig"))
-        return _project(file.parent.resolve(), document)
+        text = file.read_text(encoding="utf-8-sig")
+        return _project(file.parent.resolve(), tomllib.loads(text))
+    except tomllib.TOMLDecodeError as error:
+        place = re.search(r"line (\d+)", str(error))
+        line = text.split("\n")[int(place[1]) - 1] if place else ""
+        raise ProxgridError(
+            f"{file}: {error}\n{line[:200]}\nIn TOML, text has straight quotes (single ones if "
+            f"it has a backslash), and true and false are in lower case."
+        ) from None
     except FileNotFoundError:
         raise ProxgridError(
             f"there is no app at {path}: {file} does not exist. `proxgrid new DIR` makes one"
@@ -84,6 +91,8 @@ def did_you_mean(word: str, known: list[str]) -> str:
 def _project(folder: Path, document: dict[str, Any]) -> Project:
     app = _table(document, TABLE)
     components = _table(document, f"{TABLE}.components")
+    for key in {"components", "config"} & _table(document, "tool.proxgrid").keys():
+        raise ValueError(f"[tool.proxgrid.{key}] should be [{TABLE}.{key}]")
     if not components:
         ported = "; replace the word flwr by proxgrid" if _table(document, "tool.flwr") else ""
         raise ValueError(f"there is no [{TABLE}.components] table{ported}")

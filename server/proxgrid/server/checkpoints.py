@@ -153,9 +153,7 @@ class Checkpoints:
                 log.warning("Passing over the checkpoint %s: %s", path.name, error)
                 damaged.append(path)
                 continue
-            checkpoint = Checkpoint(
-                path, stage, number, states, not lines[stage, number][0]["note"]
-            )
+            checkpoint = Checkpoint(path, stage, number, states, not lines[stage, number][0].note)
             # Rounds in which no reply was usable are done again.
             (self._kept if self._kept or checkpoint.useful else unwanted).append(checkpoint)
         self._kept = (self._kept or unwanted)[::-1]
@@ -171,12 +169,12 @@ class Checkpoints:
             self._sync(newest := self._kept[-1])
             end = lines[newest.stage, newest.round][1]
         os.truncate(self._history_path, end)
-        for entry, line_end in lines.values():
+        for (stage, _), (record, line_end) in lines.items():
             if line_end <= end:
-                self._rounds[entry["stage"]].append(history.as_round(entry))
+                self._rounds[stage].append(record)
 
-    def _read_history(self) -> dict[tuple[int, int], tuple[Entry, int]]:
-        """By stage and round: each whole line, without its nodes, and the byte at which it ends."""
+    def _read_history(self) -> dict[tuple[int, int], tuple[Round, int]]:
+        """By stage and round: each whole line, and the byte at which it ends."""
         lines, end = {}, 0
         with self._history_path.open("rb") as file:
             for number, line in enumerate(file, 1):
@@ -185,8 +183,7 @@ class Checkpoints:
                     break
                 try:
                     entry = orjson.loads(line)
-                    key = entry["stage"], history.as_round(entry).number
-                    lines[key] = entry | {"nodes": []}, end
+                    lines[entry["stage"], entry["round"]] = history.as_round(entry), end
                 except (ValueError, LookupError, TypeError):
                     log.warning("Line %d of history.jsonl is damaged; its metrics are lost", number)
         return lines

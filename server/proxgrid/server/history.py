@@ -5,7 +5,7 @@ from typing import Any
 
 from proxgrid.app import MetricRecord
 from proxgrid.app.records import Metric
-from proxgrid.server.roster import Task
+from proxgrid.server.roster import Task, node_id
 from proxgrid.serverapp import Round
 
 Entry = dict[str, Any]
@@ -72,4 +72,9 @@ def metrics_of(entry: Entry) -> dict[str, Metric]:
 
 
 def as_round(entry: Entry) -> Round:
-    return Round(entry["round"], metrics_of(entry), entry["mu"], note=entry["note"])
+    rejected = {
+        (node["phase"].partition(".")[0], node_id(node["name"])): node["rejected"]
+        for node in entry["nodes"]
+        if node["rejected"]
+    }
+    return Round(entry["round"], metrics_of(entry), entry["mu"], rejected, entry["note"])

@@ -72,4 +72,10 @@ def _node(node: Node) -> dict[str, Any]:
         progress = task.report.progress
         state, fraction = "working", progress.done / progress.asked if progress.asked else None
     phase = task.metadata.message_type if task else None
-    return {"name": node.name, "state": state, "phase": phase, "fraction": fraction}
+    return {
+        "name": node.name,
+        "state": state,
+        "phase": phase,
+        "fraction": fraction,
+        "failing": bool(node.failing),
+    }

@@ -47,6 +47,8 @@ class Node:
     """The last task whose arrays were all sent."""
     upload_seconds: dict[str, float] = field(default_factory=dict)
     """By message type."""
+    failing: set[str] = field(default_factory=set)
+    """The message types whose last task ended in an error."""
 
     @property
     def task(self) -> "Task | None":
@@ -128,7 +130,10 @@ class Roster:
             task.upload_seconds = task.upload.seconds
             whole = task.upload.size / task.upload.received if task.upload.received else 1
             node.upload_seconds[task.metadata.message_type] = task.upload_seconds * whole
-        if outcome.has_content():
+        if outcome.has_error():
+            node.failing.add(task.metadata.message_type)
+        else:
+            node.failing.discard(task.metadata.message_type)
             node.state_id = task.id if task.report.state_saved else node.state_id
             batch.longest_work = max(batch.longest_work or 0.0, task.report.work_seconds)
         outcome.metadata.src_node_name = node.name

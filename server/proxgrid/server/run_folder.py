@@ -137,6 +137,8 @@ def open_run(state_folder: Path, wanted: Run, *, fresh: bool, retry: bool) -> Ru
 
 
 def _difference(earlier: Run, wanted: Run) -> str | None:
+    if earlier.app != wanted.app and earlier.app_digest != wanted.app_digest:
+        return f"its app was {earlier.app}"
     if earlier.app_digest != wanted.app_digest:
         return "the app's code has changed"
     was, now = (
@@ -144,7 +146,7 @@ def _difference(earlier: Run, wanted: Run) -> str | None:
         for run in (earlier, wanted)
     )
     changed = [key for key in {**was, **now} if repr(was.get(key)) != repr(now.get(key))]
-    return f"had another {', '.join(changed)}" if changed else None
+    return " and ".join(f"its {key} was {was.get(key)!r}" for key in changed) or None
 
 
 def _new_folder(runs: Path) -> Path:

@@ -138,6 +138,7 @@ class Service:
                 if self._door.changed():
                     for node, stream in self._streams.items():
                         if not self._door.knows(node.name, stream.secret):
+                            log.info("%s was revoked", node.name)
                             stream.left = True
                             stream.close(grpc.StatusCode.UNAUTHENTICATED, "this node was revoked")
                 for node in self.roster.tick(now):

@@ -1,5 +1,6 @@
 """What the views read out of a line of history and out of live.json, so that they all agree."""
 
+import math
 import statistics
 from collections import Counter, defaultdict
 from typing import Any
@@ -35,14 +36,15 @@ def flagged(entry: Entry) -> list[Entry]:
     """The round's tasks, each with whether it was "partial" and whether a "straggler"."""
     seconds = defaultdict(list)
     for task in entry["nodes"]:
-        seconds[task["phase"]].append(task["seconds"])
+        if not task["rejected"]:
+            seconds[task["phase"]].append(task["seconds"])
     medians = {phase: statistics.median_low(values) for phase, values in seconds.items()}
     limits = {k: max(x * STRAGGLER_FACTOR, x + STRAGGLER_SECONDS) for k, x in medians.items()}
     return [
         {
             **task,
             "partial": not task["rejected"] and max(task["done"] or 0, 0) < (task["asked"] or 0),
-            "straggler": task["seconds"] > limits[task["phase"]],
+            "straggler": task["seconds"] > limits.get(task["phase"], math.inf),
         }
         for task in entry["nodes"]
     ]
@@ -72,6 +74,8 @@ def summarise(live: dict[str, Any], most: int) -> dict[str, Any]:
 
 
 def doing(node: dict[str, Any]) -> str:
+    if node["state"] == "idle" and node.get("failing"):
+        return "failing"
     if node["state"] != "working":
         return str(node["state"])
     kind = node["phase"].partition(".")[0]

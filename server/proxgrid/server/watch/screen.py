@@ -17,7 +17,7 @@ from proxgrid.project.state import read_json
 from proxgrid.server.history import Entry
 from proxgrid.server.run_folder import Run
 from proxgrid.server.watch.readings import duration, number, scalars, summarise
-from proxgrid.server.watch.tail import last_entry
+from proxgrid.server.watch.tail import Tail
 
 COLOURS = {"receiving": "cyan", "working": "blue", "sending": "green", "lost": "red", "idle": "dim"}
 MOST_METRICS = 8
@@ -76,7 +76,7 @@ class Screen:
         self._done = (0, 0)
         self._seconds: deque[float] = deque(maxlen=20)
         self._lock = threading.Lock()
-        if entry := last_entry(run.folder):
+        for entry in Tail(run.folder).fresh():
             self.add(entry)
 
     def add(self, entry: Entry) -> None:
@@ -133,7 +133,8 @@ class Screen:
 def _nodes(live: dict[str, Any]) -> RenderableType:
     table = Table.grid(padding=(0, 2))
     for node in live["nodes"]:
-        colour, fraction = COLOURS[node["state"]], node["fraction"]
+        colour = "red" if node["doing"] == "failing" else COLOURS[node["state"]]
+        fraction = node["fraction"]
         cells = [_text(f"  {node['name']}", most=34), _text(node["doing"].ljust(10), colour)]
         if fraction is not None:
             fraction = min(max(fraction, 0), 1)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from proxgrid.server.history import Entry
 from proxgrid.server.run_folder import Run
 from proxgrid.server.watch.readings import duration, number, scalars
-from proxgrid.server.watch.tail import last_entry
+from proxgrid.server.watch.tail import Tail, last_entry
 
 log = logging.getLogger("proxgrid")
 
@@ -43,9 +43,13 @@ def watch(run: Run) -> Iterator[Callable[[Entry], object]]:
         log.info(
             "Finished after round %d, in %s%s", last["round"], took, results and f":  {results}"
         )
-    for what, name in (("model", "model.safetensors"), ("best model", "best.safetensors")):
-        if (run.folder / name).exists():
-            log.info("The %s is in %s", what, run.folder / name)
+    if run.status == "finished" or any(
+        x["round"] and not x["note"] for x in Tail(run.folder).fresh()
+    ):
+        so_far = "" if run.status == "finished" else " so far"
+        for what, name in (("model", "model.safetensors"), ("best model", "best.safetensors")):
+            if (run.folder / name).exists():
+                log.info("The %s%s is in %s", what, so_far, run.folder / name)
 
 
 def _numbers(entry: Entry) -> str:

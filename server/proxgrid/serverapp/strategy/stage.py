@@ -7,7 +7,7 @@ depends on is in the state that is committed at the end of each round.
 from __future__ import annotations
 
 import logging
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -39,7 +39,9 @@ class Stage:
     on_round: Callable[[Round, ArrayRecord], object] | None
     empty_rounds: int = 0
     """Rounds in a row without a usable reply."""
-    reasons_shown: set[int] = field(default_factory=set)
+    reasons_shown: Counter[int] = field(default_factory=Counter)
+    left_out: Counter[int] = field(default_factory=Counter)
+    """By node, the rounds in which its training did not count."""
 
     def run(self, num_rounds: int) -> Result:
         strategy, best = self.strategy, self.best
@@ -62,6 +64,14 @@ class Stage:
         finally:
             strategy.phase.sent = None
             self.grid.end_stage(self.result.arrays, self.result.best_arrays)
+        if self.left_out:
+            worst = self.left_out.most_common(5)
+            log.warning(
+                "Of %d rounds, training was left out for %s%s",
+                last,
+                ", ".join(f"{self.grid.node_name(node)} in {count}" for node, count in worst),
+                f", and {len(self.left_out) - 5} more nodes" if len(self.left_out) > 5 else "",
+            )
         if best and best.round is None:
             log.warning("No round reported %s, so there is no best model", best.metric)
         elif best:
@@ -143,17 +153,21 @@ class Stage:
             else:
                 usable = True
         for reason, names in by_reason.items():
-            # A long reason, such as a traceback, is shown once.
-            if hash(reason) in self.reasons_shown:
-                reason = "the same error as before"
-            elif "\n" in reason:
-                self.reasons_shown.add(hash(reason))
+            # A traceback is shown once, and any reason ever more rarely.
+            self.reasons_shown[hash(reason)] += 1
+            if (times := self.reasons_shown[hash(reason)]).bit_count() > 1:
+                continue
+            if times > 1:
+                headline = "the same error as before" if "\n" in reason else reason
+                reason = f"{headline} ({times} times so far)"
             who = ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
             log.warning("Round %d, %s: left out %s: %s", record.number, phase, who, reason)
         return usable
 
     def _count(self, record: Round) -> None:
         self.result.add(record)
+        if record.rejected:
+            self.left_out.update(node for phase, node in record.rejected if phase == "train")
         self.empty_rounds = self.empty_rounds + 1 if record.note else 0
         if self.best:
             self.best.consider(record)
