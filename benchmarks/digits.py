@@ -11,6 +11,9 @@ from scratch import scratch_lab
 TARGET, STEP_SECONDS, SLOWDOWN = 0.97, 0.02, 20
 
 PACED = f"""
+# Imports and data are loaded before the node joins, so that round 1 is timed like the others.
+load_partition(0, 4), torch.optim.SGD(Net().parameters())
+
 def paced(message, context, call_next):
     import time
     slow = context.node_config["partition-id"] == context.run_config["slow"]
@@ -71,8 +74,7 @@ def stragglers(lab):
             cells.append(
                 f"{'over ' * (not history[-1]['central/reached'])}{seconds:.1f} ({len(history)})"
             )
-            # Round 1 also loads the data.
-            for entry in history[1:]:
+            for entry in history:
                 trained = [node for node in entry["nodes"] if node["phase"] == "train"]
                 fast = max(node["seconds"] for i, node in enumerate(trained) if i != slow)
                 ratios.append(entry["seconds"] / (1.3 * fast + STEP_SECONDS * SLOWDOWN))
