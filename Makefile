@@ -7,7 +7,7 @@ demo: .venv/demo
 	$(BIN)/proxgrid demo --template torch
 
 test: .venv/ready
-	$(BIN)/pytest -n 4 --dist worksteal
+	$(BIN)/pytest -n 3 --dist worksteal
 
 test-docker: .venv/ready
 	$(BIN)/pytest -m docker tests/test_docker.py
