@@ -4,6 +4,7 @@ The server and the nodes are in two network namespaces, joined by a veth pair th
 both directions.
 """
 
+import argparse
 import contextlib
 import os
 import subprocess
@@ -12,7 +13,6 @@ from runner import Network, measure
 from systems.work import Work
 
 BITS_PER_SECOND = 100_000_000
-WORK = Work(nodes=4, arrays=10, megabytes=4, rounds=5, evaluate=True, tolerance=0.01)
 
 
 def run(command):
@@ -37,8 +37,11 @@ def shaped_link():
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--megabytes", type=float, default=4, help="of the model")
+    work = Work(4, 10, parser.parse_args().megabytes, rounds=5, evaluate=True, tolerance=0.01)
     # No node can reply before it has the model, nor get the next before all have replied.
-    floor = 2 * WORK.nodes * WORK.megabytes * 8e6 / BITS_PER_SECOND
+    floor = 2 * work.nodes * work.megabytes * 8e6 / BITS_PER_SECOND
     print("| System | s/round | Faster than Flower | × the link's time for two models a node |")
     print("|---|---|---|---|")
     with shaped_link() as network:
@@ -48,7 +51,7 @@ def main():
             ["proxgrid TLS"],
             ["proxgrid TLS", "--compress", "int8"],
         ):
-            seconds = measure(system, WORK, *options, network=network)["seconds"]
+            seconds = measure(system, work, *options, network=network)["seconds"]
             flower = flower or seconds
             name = " ".join([system, *options])
             print(f"| {name} | {seconds:.2f} | {flower / seconds:.2f} | {seconds / floor:.2f} |")
