@@ -30,7 +30,8 @@ class Inbox:
 
     def open(self, task: pb.Task) -> None:
         slots, encodings = codec.read_slots(task.message.content), task.encodings
-        sizes, full = payload.sizes(slots, encodings), payload.sizes(slots)
+        full = payload.sizes(slots)
+        sizes = payload.sizes(slots, encodings) if encodings else full
         self.received, self.size, self._filled = 0, sum(sizes), 0
         self._targets.clear()
         self._arriving = task.id, slots

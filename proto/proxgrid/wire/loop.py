@@ -9,5 +9,3 @@ else:
     import uvloop
 
     new_event_loop = uvloop.new_event_loop
-
-Loop = asyncio.AbstractEventLoop

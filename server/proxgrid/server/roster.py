@@ -175,7 +175,7 @@ class Roster:
     def _wrap_up(self, batch: Batch, working: int) -> None:
         if batch.wrap_up_at is None or batch.wrapping_up or batch.longest_work is None:
             return
-        if len(batch.tasks) - working >= Decimal(repr(batch.wrap_up_at)) * len(batch.tasks):
+        if len(batch.tasks) - working >= Decimal(str(batch.wrap_up_at)) * len(batch.tasks):
             batch.wrapping_up = True
             for task in batch.waiting:
                 if task.node.link:
