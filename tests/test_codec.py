@@ -59,12 +59,13 @@ def test_content_survives_chunks_a_cut_and_the_spool(tmp_path_factory, content, 
     spool._free_bytes *= not spooled
     upload = Upload(pb.Reply.FromString(reply.SerializeToString()), {}, spool, 0)
     for last, source in ((cut, parts), (None, payload.pack(parts))):
-        for chunk in list(payload.chunks(source, upload.received))[:last]:
-            raw, _ = frames.join(b"", chunk, upload.received)
+        sent = frames.carry(b"", payload.pieces(source), upload.received, upload.size)
+        for raw, offset in list(sent)[:last]:
             frame, data = frames.split(raw, pb.NodeFrame)
             assert frame.offset == upload.received and len(data) <= payload.CHUNK_BYTES
             assert raw == pb.NodeFrame(data=bytes(data), offset=frame.offset).SerializeToString()
             upload.write(data, 0)
+            assert offset == upload.received
     assert upload.received == upload.size
     assert_same(upload.message(Metadata()).content, content)
 

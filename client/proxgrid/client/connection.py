@@ -14,7 +14,7 @@ import grpc
 from proxgrid.app.errors import ProxgridError
 from proxgrid.client.node import Assignment, Node
 from proxgrid.v1 import grid_pb2 as pb
-from proxgrid.wire import frames, payload
+from proxgrid.wire import frames
 from proxgrid.wire.limits import WireError
 
 log = logging.getLogger("proxgrid")
@@ -60,7 +60,7 @@ class Target:
 class Listener(Protocol):
     def joined(self, node: Node, welcome: pb.Welcome) -> None: ...
     def waiting(self, reason: str) -> None: ...
-    def replied(self, job: Assignment) -> None: ...
+    def replied(self, assignment: Assignment) -> None: ...
 
 
 class Connection:
@@ -97,7 +97,7 @@ class Connection:
                 reason = self._explain(error)
             except WireError as error:
                 reason = f"it broke the protocol: {error}"
-                await self.node.drop_job()
+                await self.node.drop_task()
             if self._leaving:
                 await asyncio.Future()
             self._listener.waiting(reason)
@@ -138,7 +138,7 @@ class Connection:
             elif kind == "wrap_up":
                 node.wrap_up(frame.wrap_up)
             elif kind == "cancel":
-                await node.drop_job()
+                await node.drop_task()
             elif kind == "end":
                 return frame.end
             if data or kind == "task":
@@ -153,9 +153,9 @@ class Connection:
             await welcomed.wait()
             while not self._leaving:
                 node.woken.clear()
-                job = node.job
-                if job and job.answer and job.send_from is not None:
-                    await self._send_reply(call, job)
+                assignment = node.assignment
+                if assignment and assignment.send_from is not None and assignment.answer:
+                    await self._send_reply(call, assignment)
                 elif self._progress_due:
                     self._progress_due = False
                     await call.write(pb.NodeFrame(progress=node.progress()).SerializeToString())
@@ -163,18 +163,15 @@ class Connection:
                     await node.woken.wait()
             await call.write(pb.NodeFrame(leave=pb.Leave()).SerializeToString())
 
-    async def _send_reply(self, call: Call, job: Assignment) -> None:
-        assert job.answer and job.send_from is not None
-        head, offset, job.send_from = job.answer.frame, job.send_from, None
-        chunks = self.node.reply_chunks(job.answer, offset)
-        size = sum(stop - start for start, stop in job.answer.spans)
-        for chunk in payload.announced(chunks, size - offset):
-            frame, offset = frames.join(head, chunk, offset)
-            head = b""
+    async def _send_reply(self, call: Call, assignment: Assignment) -> None:
+        answer, offset, assignment.send_from = assignment.answer, assignment.send_from, None
+        assert answer and offset is not None
+        pieces = self.node.reply_pieces(answer)
+        for frame, _ in frames.carry(answer.frame, pieces, offset, sum(map(len, pieces))):
             await call.write(frame)
-            if self.node.job is not job or self._leaving:
+            if self.node.assignment is not assignment or self._leaving:
                 break
-        self._listener.replied(job)
+        self._listener.replied(assignment)
 
     def _explain(self, error: grpc.aio.AioRpcError) -> str:
         code, details = error.code(), error.details() or ""

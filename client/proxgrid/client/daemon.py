@@ -72,7 +72,7 @@ async def _run(client: Client, reporter: Reporter, stop_when: Callable[[], bool]
     finally:
         serving.cancel()
         await asyncio.wait([serving])
-        await asyncio.gather(*(connection.node.drop_job() for connection in connections))
+        await asyncio.gather(*(connection.node.drop_task() for connection in connections))
         await apps.close()
 
 

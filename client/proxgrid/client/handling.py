@@ -1,14 +1,13 @@
 """One task in the worker: from the bytes in the inbox, through the app, to those in the outbox."""
 
 import functools
-import math
 import time
 
-from proxgrid.app import ConfigRecord, Context, RecordDict
+from proxgrid.app import Array, ConfigRecord, Context, RecordDict
 from proxgrid.app.errors import ProxgridError, describe
 from proxgrid.app.message import MU_KEY, MessageType
 from proxgrid.app.seeding import seed_generators
-from proxgrid.client.drift import squared_distances
+from proxgrid.client import drift
 from proxgrid.client.loans import Loans
 from proxgrid.client.orders import Answer, Order, SharedControl, error_answer
 from proxgrid.client.segment import Segment
@@ -17,6 +16,7 @@ from proxgrid.clientapp import ClientApp
 from proxgrid.v1 import grid_pb2 as pb
 from proxgrid.v1.message_pb2 import ERROR_CODE_APP_RAISED
 from proxgrid.wire import codec, frames, int8
+from proxgrid.wire.layout import Key, read_layout
 from proxgrid.wire.limits import WireError
 from proxgrid.wire.payload import INT8, RAW, UNCHANGED
 
@@ -29,21 +29,23 @@ class Handler:
 
     def handle(self, order: Order) -> Answer:
         task = pb.Task.FromString(order.task)
-        with Loans(_open_segment(order.seat.inbox), _open_segment(order.seat.outbox)) as loans:
-            try:
-                return self._answer(order, task, loans)
-            except WireError as error:
-                reason = f"cannot send the reply: {error}"
-            except (Exception, SystemExit) as error:
-                reason = describe(error)
-            return error_answer(task.id, ERROR_CODE_APP_RAISED, reason)
+        loans = Loans(_open_segment(order.seat.inbox), _open_segment(order.seat.outbox))
+        try:
+            return self._answer(order, task, loans)
+        except WireError as error:
+            reason = f"cannot send the reply: {error}"
+        except (Exception, SystemExit) as error:
+            reason = describe(error)
+        finally:
+            loans.recall()
+        return error_answer(task.id, ERROR_CODE_APP_RAISED, reason)
 
     def _answer(self, order: Order, task: pb.Task, loans: Loans) -> Answer:
-        seat, started = order.seat, time.monotonic()
-        slots = codec.read_slots(task.message.content)
-        arrays = loans.borrow(slots)
-        metadata = codec.decode_metadata(task.message.metadata)
-        message = codec.decode_message(task.message, metadata, slots, arrays)
+        seat, started, encoded = order.seat, time.monotonic(), task.message
+        layout = read_layout(encoded.content)
+        arrays = loans.borrow(layout)
+        metadata = codec.decode_metadata(encoded.metadata)
+        message = codec.decode_message(encoded, metadata, layout, arrays)
         is_train = metadata.message_type.startswith(MessageType.TRAIN)
         with_mu = _configs_with_mu(message.content) if is_train else []
         state = self._states.load(seat.states, task.state_id)
@@ -63,35 +65,39 @@ class Handler:
 
         frame = pb.NodeFrame()
         reply = frame.reply
-        reply.task_id, reply.download_seconds = task.id, order.download_seconds
-        reply.progress.done, reply.progress.asked = self._control.progress
-        reply.state_lost = state.lost
-        reply.ignored_mu = any(MU_KEY not in config.keys_read for config in with_mu)
-        bases = {slot.key: array for slot, array in zip(slots, arrays, strict=True)}
         new = codec.encode_outcome(outcome, reply.message)
-        moved = squared_distances(new, bases)
-        encodings, parts = [], []
-        for key, array in new.items():
-            base, owed = bases.get(key), state.owed.pop(key, None)
-            if base and not moved.get(key, 0) > 0 and base == array:
-                encodings.append(UNCHANGED)
-                moved.pop(key, None)
-                continue
-            if task.compress and (encoded := int8.encode(key[1], array, base, owed)):
-                encodings.append(INT8)
-                array, state.owed[key] = encoded
-            else:
-                encodings.append(RAW)
-            parts.append(array)
-        if any(encodings):
-            reply.encodings.extend(encodings)
+        bases = dict(zip(layout.keys, arrays, strict=True))
+        changed = {key: x for key, x in new.items() if key not in bases or x != bases[key]}
         if is_train and new and bases:
-            reply.drift = math.sqrt(sum(moved.values()))
-        keep = [task.state_id, *task.kept_state_ids]
-        reply.state_saved = self._states.save(seat.states, task.id, state, keep)
-        spans = loans.place(parts)
+            reply.drift = drift.distance(changed, bases)
+        steps = _steps(changed, bases, state.owed) if task.compress else {}
+        for key in new.keys() - steps.keys() if state.owed else ():
+            state.owed.pop(key, None)
+        if steps or len(changed) < len(new):
+            reply.encodings.extend(
+                [INT8 if key in steps else RAW if key in changed else UNCHANGED for key in new]
+            )
+        if self._states.save(seat.states, task, state):
+            reply.state_saved, reply.state_lost = True, state.lost
+        if any(progress := self._control.progress):
+            reply.progress.done, reply.progress.asked = progress
+        if with_mu:
+            reply.ignored_mu = any(MU_KEY not in config.keys_read for config in with_mu)
+        spans = loans.place((changed | steps).values())
+        reply.task_id, reply.download_seconds = task.id, order.download_seconds
         reply.work_seconds = time.monotonic() - started
         return Answer(frames.serialize(frame), spans)
+
+
+def _steps(
+    arrays: dict[Key, Array], bases: dict[Key, Array], owed: dict[Key, Array]
+) -> dict[Key, Array]:
+    """Those that can travel as int8, encoded. `owed` is brought up to date for them."""
+    steps = {}
+    for key, array in arrays.items():
+        if encoded := int8.encode(key[1], array, bases.get(key), owed.get(key)):
+            steps[key], owed[key] = encoded
+    return steps
 
 
 def _configs_with_mu(content: RecordDict) -> list[ConfigRecord]:

@@ -3,18 +3,18 @@
 Each task's payload is written over the last one's, so an unchanged array is simply left there.
 """
 
-import itertools
 from collections import deque
 
 import numpy as np
 
-from proxgrid.app.array import Values
+from proxgrid.app import Array
+from proxgrid.app.dtypes import numpy_dtype
 from proxgrid.client.segment import Segment
 from proxgrid.v1 import grid_pb2 as pb
-from proxgrid.wire import codec, int8, payload
-from proxgrid.wire.codec import Slot
+from proxgrid.wire import int8, payload
+from proxgrid.wire.layout import Slot, read_layout
 from proxgrid.wire.limits import WireError
-from proxgrid.wire.payload import INT8, UNCHANGED
+from proxgrid.wire.payload import INT8
 
 
 class Inbox:
@@ -24,35 +24,34 @@ class Inbox:
         self.received = self.size = 0
         self._held: list[Slot] = []
         self._arriving: tuple[int, list[Slot]] = (0, [])
-        self._targets: deque[tuple[Values, Slot | None, Values]] = deque()
-        """Where the next bytes go; and for a difference, the array to add it to and its place."""
+        self._targets: deque[tuple[memoryview, Slot | None]] = deque()
+        """Where the next bytes go; and for a difference, the array to add it to."""
         self._filled = 0
 
     def open(self, task: pb.Task) -> None:
-        slots, encodings = codec.read_slots(task.message.content), task.encodings
-        full = payload.sizes(slots)
-        sizes = payload.sizes(slots, encodings) if encodings else full
-        self.received, self.size, self._filled = 0, sum(sizes), 0
+        layout, encodings = read_layout(task.message.content), task.encodings
+        sizes = payload.sizes(layout, encodings) if encodings else []
+        self.received, self.size, self._filled = 0, sum(sizes) if sizes else layout.size, 0
         self._targets.clear()
-        self._arriving = task.id, slots
-        if not slots:
+        self._arriving = task.id, layout.slots
+        if not layout.slots:
             return
-        memory = self.segment.view(sum(full))
+        memory = self.segment.view(layout.size)
         held, self._held, self.held_task_id = self._held, [], 0
-        if not encodings and self.size:
-            self._targets.append((memory, None, memory))
+        if not sizes:
+            self._targets.append((memory, None))
+            return
         alike = True
-        starts = itertools.accumulate(full, initial=0)
-        for i, (encoding, slot, start) in enumerate(zip(encodings, slots, starts, strict=False)):
+        for i, (slot, encoding, size) in enumerate(
+            zip(layout.slots, encodings, sizes, strict=True)
+        ):
             alike = alike and i < len(held) and held[i][1:] == slot[1:]
             if encoding and not alike:
                 raise WireError(f"array {slot.key[1][:80]!r} refers to one that this node lacks")
-            if encoding != UNCHANGED and sizes[i]:
-                place = memory[start : start + full[i]]
-                if encoding == INT8:
-                    self._targets.append((np.empty(sizes[i], np.uint8), slot, place))
-                else:
-                    self._targets.append((place, None, place))
+            if encoding == INT8 and size:
+                self._targets.append((np.empty(size, np.uint8).data, slot))
+            elif size:
+                self._targets.append((memory[slot.start : slot.start + size], None))
 
     def write(self, data: memoryview, offset: int) -> bool:
         """Returns whether the payload is now whole."""
@@ -60,15 +59,15 @@ class Inbox:
             raise WireError(f"a chunk at byte {offset} does not fit the task")
         self.received += len(data)
         while data:
-            target, slot, place = self._targets[0]
-            count = min(len(data), target.size - self._filled)
-            target.data[self._filled : self._filled + count] = data[:count]
+            target, slot = self._targets[0]
+            count = min(len(data), len(target) - self._filled)
+            target[self._filled : self._filled + count] = data[:count]
             data, self._filled = data[count:], self._filled + count
-            if self._filled == target.size:
+            if self._filled == len(target):
                 self._targets.popleft()
                 self._filled = 0
                 if slot:
-                    _add(slot, place, target)
+                    self._add(slot, target)
         if self.received < self.size:
             return False
         if self._arriving[1]:
@@ -78,10 +77,10 @@ class Inbox:
     def forget(self) -> None:
         self.held_task_id, self._held = 0, []
 
-
-def _add(slot: Slot, place: Values, step: Values) -> None:
-    (base,) = payload.unpack([slot], place)
-    start = 0
-    for piece in int8.apply(base, payload.as_part(step)).pieces():
-        place[start : start + piece.nbytes] = piece.view(np.uint8)
-        start += piece.nbytes
+    def _add(self, slot: Slot, step: memoryview) -> None:
+        place = self.segment.view(slot.start + slot.nbytes)[slot.start :]
+        values, start = np.frombuffer(place, numpy_dtype(slot.dtype)), 0
+        base = Array.backed_by(values, slot.dtype, slot.shape)
+        for piece in int8.apply(base, payload.as_part(step)).pieces():
+            values[start : start + piece.size] = piece
+            start += piece.size

@@ -7,18 +7,17 @@ will send them from. Any that the app still holds afterwards get memory of their
 import os
 import threading
 import weakref
-from collections.abc import Iterable, Sequence
-from typing import Self
+from collections.abc import Iterable
 
 import numpy as np
 
 from proxgrid.app import Array
-from proxgrid.app.array import Values
+from proxgrid.app.array import Values, allocator
 from proxgrid.app.dtypes import numpy_dtype
 from proxgrid.client.segment import Segment
 from proxgrid.wire import payload
-from proxgrid.wire.codec import Slot
-from proxgrid.wire.payload import SMALL_BYTES, padded
+from proxgrid.wire.layout import Layout, padded
+from proxgrid.wire.payload import SMALL_BYTES
 
 
 class Loans:
@@ -27,47 +26,46 @@ class Loans:
         self._lent: list[weakref.ref[Array]] = []
         self._placed: dict[int, tuple[weakref.ref[Array], int]] = {}
         self._used = self._room = 0
-        self._owner = os.getpid(), threading.get_ident()
+        self._owner = (0, 0)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        Array.allocator = None
-        for reference in self._lent:
-            if array := reference():
-                array.detach()
-
-    def borrow(self, slots: Sequence[Slot]) -> list[Array]:
-        self._room = sum(payload.sizes(slots))
-        memory = self._inbox.view(self._room)
-        if self._room < SMALL_BYTES:
-            return payload.unpack(slots, memory.copy())
-        arrays = payload.unpack(slots, memory)
+    def borrow(self, layout: Layout) -> list[Array]:
+        memory = np.frombuffer(self._inbox.view(layout.size), np.uint8)
+        if layout.size < SMALL_BYTES:
+            return payload.unpack(layout, memory.copy())
+        arrays = payload.unpack(layout, memory)
         self._lent += map(weakref.ref, arrays)
-        Array.allocator = self._allocate
+        self._room, self._owner = layout.size, (os.getpid(), threading.get_ident())
+        allocator.set(self._allocate)
         return arrays
 
     def place(self, parts: Iterable[Array]) -> list[tuple[int, int]]:
         """Where a payload's pieces are in the outbox, after copying in those that were not."""
-        Array.allocator = None
         spans: list[tuple[int, int]] = []
         copies, first = [], self._used
         for part in parts:
-            reference, start = self._placed.get(id(part), (None, 0))
-            if reference is None or reference() is not part:
-                start, self._used = self._used, self._used + padded(part.nbytes)
+            size = padded(part.nbytes)
+            if (placed := self._placed.get(id(part))) and placed[0]() is part:
+                start = placed[1]
+            else:
+                start, self._used = self._used, self._used + size
                 copies.append(part)
-            stop = start + padded(part.nbytes)
             if spans and spans[-1][1] == start:
-                start = spans.pop()[0]
-            spans.append((start, stop))
+                spans[-1] = spans[-1][0], start + size
+            else:
+                spans.append((start, start + size))
         memory = self._outbox.view(self._used)
-        for chunk in payload.chunks(copies):
-            size = sum([piece.size for piece in chunk])
-            np.concatenate(chunk, out=memory[first : first + size])
-            first += size
+        for piece in payload.pieces(copies):
+            memory[first : first + len(piece)] = piece
+            first += len(piece)
         return spans
+
+    def recall(self) -> None:
+        """At the end of the task."""
+        allocator.set(None)
+        self._room = 0  # for a copy of this context that the app keeps
+        for reference in self._lent:
+            if array := reference():
+                array.detach()
 
     def _allocate(self, array: Array) -> Values | None:
         start, stop = self._used, self._used + padded(array.nbytes)
@@ -79,6 +77,6 @@ class Loans:
         self._used, reference = stop, weakref.ref(array)
         self._lent.append(reference)
         self._placed[id(array)] = reference, start
-        place = self._outbox.view(self._room)[start:stop]
+        place = np.frombuffer(self._outbox.view(self._room), np.uint8)[start:stop]
         place[array.nbytes :] = 0
         return place[: array.nbytes].view(numpy_dtype(array.dtype))

@@ -8,19 +8,18 @@ import asyncio
 import logging
 import shutil
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from proxgrid.app import UserConfig
 from proxgrid.client.apps import Apps
 from proxgrid.client.inbox import Inbox
-from proxgrid.client.orders import Answer, Order, Seat, error_answer
+from proxgrid.client.orders import Answer, Order, Seat
 from proxgrid.client.segment import Segment
 from proxgrid.client.supervisor import Supervisor, Turn
 from proxgrid.v1 import grid_pb2 as pb
 from proxgrid.v1.message_pb2 import ERROR_CODE_APP_NOT_LOADED
-from proxgrid.wire import codec, limits, payload
+from proxgrid.wire import codec, limits
 from proxgrid.wire.limits import WireError
 
 log = logging.getLogger("proxgrid")
@@ -38,9 +37,12 @@ class Assignment:
     """Spent moving, so that an outage is not taken for a slow link."""
     turn: Turn | None = None
     """Set once the task has all arrived."""
-    answer: Answer | None = None
     send_from: int | None = 0
     """Where in the reply's payload the current stream is to start; None once it has."""
+
+    @property
+    def answer(self) -> Answer | None:
+        return self.turn.answer if self.turn else None
 
 
 class Node:
@@ -48,7 +50,7 @@ class Node:
         self, name: str, config: UserConfig, states: Path, apps: Apps, supervisor: Supervisor
     ) -> None:
         self.name = name
-        self.job: Assignment | None = None
+        self.assignment: Assignment | None = None
         self.woken = asyncio.Event()
         """There may be something to send."""
         self.auto_partition = False
@@ -56,7 +58,8 @@ class Node:
         self._inbox, self._outbox = Inbox(), Segment()
         self._seat: Seat | None = None
         self._place: tuple[int, int] | None = None
-        self._handling: asyncio.Task[None] | None = None
+        self._turn: Turn | None = None
+        """The last one, whose handler may still be stopping after its task was dropped."""
 
     def hello(self) -> pb.Hello:
         return pb.Hello(
@@ -65,18 +68,18 @@ class Node:
             wants_app=self._apps.wants_app,
             app_digest=self._apps.digest,
             run_id=self._seat.run_id if self._seat else 0,
-            task_id=self.job.task.id if self.job else 0,
+            task_id=self.assignment.task.id if self.assignment else 0,
             received=self._inbox.received,
             held_task_id=self._inbox.held_task_id,
         )
 
     async def welcome(self, welcome: pb.Welcome) -> None:
-        if self.job and welcome.task_stands:
+        if self.assignment and welcome.task_stands:
             if welcome.received % 8:
                 raise WireError(f"no chunk of the reply ends at byte {welcome.received}")
-            self.job.send_from, self.job.moved_at = welcome.received, time.monotonic()
+            self.assignment.send_from, self.assignment.moved_at = welcome.received, time.monotonic()
             return
-        await self.drop_job()
+        await self.drop_task()
         await self._apps.prepare(welcome)
         if self._seat is None or self._seat.run_id != welcome.run_id:
             self._inbox.forget()
@@ -93,60 +96,61 @@ class Node:
             )
 
     async def take_task(self, task: pb.Task) -> None:
-        await self.drop_job()
+        await self.drop_task()
         self._inbox.open(task)
-        self.job = Assignment(task, now := time.monotonic(), now)
+        self.assignment = Assignment(task, now := time.monotonic(), now)
 
     def take_data(self, data: memoryview, offset: int) -> None:
-        if self.job is None or self.job.turn:
+        if self.assignment is None or self.assignment.turn:
             raise WireError("a chunk came that belongs to no task")
         now = time.monotonic()
-        self.job.download_seconds += now - self.job.moved_at
-        self.job.moved_at = now
+        self.assignment.download_seconds += now - self.assignment.moved_at
+        self.assignment.moved_at = now
         if self._inbox.write(data, offset):
-            self._start(self.job)
+            self._start(self.assignment)
 
     def wrap_up(self, wrap_up: pb.WrapUp) -> None:
-        if self.job and self.job.turn and self.job.task.id == wrap_up.task_id:
-            self._supervisor.wrap_up(self.job.turn, wrap_up.work_seconds)
+        if self.assignment and self.assignment.turn and self.assignment.task.id == wrap_up.task_id:
+            self._supervisor.wrap_up(self.assignment.turn, wrap_up.work_seconds)
 
-    async def drop_job(self) -> None:
-        self.job = None
-        if self._handling and not self._handling.done():
-            if not self._handling.cancelling():
-                self._handling.cancel()
-            await asyncio.wait([self._handling])
+    async def drop_task(self) -> None:
+        self.assignment = None
+        if self._turn and not self._turn.answer:
+            await self._supervisor.withdraw(self._turn)
 
     async def end_run(self, finished: bool) -> None:
-        await self.drop_job()
+        await self.drop_task()
         if finished and self._seat:
             shutil.rmtree(self._seat.states, ignore_errors=True)
 
     def progress(self) -> pb.Progress | None:
         """None unless a task is arriving or its handler is running."""
-        if self.job and self.job.turn is None:
+        if self.assignment and self.assignment.turn is None:
             return pb.Progress()
-        if self.job and self.job.turn is self._supervisor.turn:
+        if self.assignment and self.assignment.turn is self._supervisor.turn:
             done, asked = self._supervisor.control.progress
             return pb.Progress(done=done, asked=asked)
         return None
 
-    def reply_chunks(self, answer: Answer, offset: int) -> Iterator[payload.Chunk]:
-        outbox = self._outbox.view(max((stop for _, stop in answer.spans), default=0))
-        return payload.chunks((payload.as_part(outbox[a:b]) for a, b in answer.spans), offset)
+    def reply_pieces(self, answer: Answer) -> list[memoryview]:
+        return [self._outbox.view(stop)[start:] for start, stop in answer.spans]
 
-    def _start(self, job: Assignment) -> None:
+    def _start(self, assignment: Assignment) -> None:
         assert self._seat
-        task, seat = job.task, self._seat
+        task, seat, seconds = assignment.task, self._seat, assignment.task.seconds_left
         # Time is kept back for the upload, which is taken to be like the last one or the download.
-        upload = 1.5 * max(job.download_seconds, task.upload_seconds)
-        margin = min(0.1 * task.seconds_left, 60) + min(upload, 0.7 * task.seconds_left)
-        since, limit = (None, task.seconds_left) if task.timed_by_node else (job.arrived, None)
-        job.turn = Turn(task.id, task.seconds_left - margin, since, limit)
+        upload = 1.5 * max(assignment.download_seconds, task.upload_seconds)
+        margin = min(0.1 * seconds, 60) + min(upload, 0.7 * seconds)
+        since, limit = (None, seconds) if task.timed_by_node else (assignment.arrived, None)
         if self.auto_partition:
             seat = seat._replace(node_config={**self._partition(task), **self._config})
-        order = Order(seat, task.SerializeToString(), job.download_seconds)
-        self._handling = asyncio.create_task(self._handle(job, order, job.turn))
+        order = Order(seat, task.SerializeToString(), assignment.download_seconds)
+        turn = Turn(task.id, order, self.woken.set, seconds - margin, since, limit)
+        assignment.turn = self._turn = turn
+        if self._apps.failure:
+            turn.fail(ERROR_CODE_APP_NOT_LOADED, self._apps.failure)
+        else:
+            self._supervisor.submit(turn)
 
     def _partition(self, task: pb.Task) -> UserConfig:
         before, self._place = self._place, (task.node_index, task.node_count)
@@ -157,16 +161,6 @@ class Node:
                 *self._place,
             )
         return {"partition-id": task.node_index, "num-partitions": task.node_count}
-
-    async def _handle(self, job: Assignment, order: Order, turn: Turn) -> None:
-        failure = self._apps.failure
-        try:
-            job.answer = None if failure else await self._supervisor.run(order, turn)
-        except OSError as error:
-            failure = f"cannot start a worker: {error}"
-        if failure:
-            job.answer = error_answer(turn.task_id, ERROR_CODE_APP_NOT_LOADED, failure)
-        self.woken.set()
 
     def _prune_states(self) -> None:
         runs = sorted(self._states.glob("*"), key=lambda folder: folder.stat().st_mtime)

@@ -71,7 +71,7 @@ class SharedControl(TaskControl):
 
     def __init__(self, path: str | None = None) -> None:
         self.segment = Segment(path)
-        self._cells = self.segment.view(32).data.cast("d")
+        self._cells = self.segment.view(32).cast("d")
         self._asked_at = math.inf
 
     def begin(self, deadline: float) -> None:

@@ -25,7 +25,7 @@ class Reporter:
     def waiting(self, reason: str) -> None:
         pass
 
-    def replied(self, job: Assignment) -> None:
+    def replied(self, assignment: Assignment) -> None:
         pass
 
     def beat(self, node: Node) -> None:
@@ -55,25 +55,27 @@ class LoggingReporter(Reporter):
             self._reasons.add(reason)
             log.info("Waiting for the server at %s: %s", self._address, reason)
 
-    def replied(self, job: Assignment) -> None:
-        assert job.answer
-        error, now = job.answer.error, time.monotonic()
+    def replied(self, assignment: Assignment) -> None:
+        assert assignment.answer
+        error, now = assignment.answer.error, time.monotonic()
         if error is None and now >= self._quiet_until:
             self._quiet_until = now + QUIET_SECONDS
-            log.info("%s: replied after %.3g s", _title(job), now - job.arrived)
+            log.info("%s: replied after %.3g s", _title(assignment), now - assignment.arrived)
         elif error is not None:
             shown = error in self._errors_shown
             if not shown:
                 self._errors_shown.append(error)
-            log.warning("%s failed: %s", _title(job), error.partition("\n")[0] if shown else error)
+            log.warning(
+                "%s failed: %s", _title(assignment), error.partition("\n")[0] if shown else error
+            )
 
     def beat(self, node: Node) -> None:
-        if self._on_terminal and node.job and (progress := node.progress()) is not None:
-            doing = "working" if node.job.turn else "receiving"
+        if self._on_terminal and node.assignment and (progress := node.progress()) is not None:
+            doing = "working" if node.assignment.turn else "receiving"
             if progress.asked > 0:
                 doing = f"{progress.done / progress.asked:.0%} done"
-            seconds = time.monotonic() - node.job.arrived
-            text = f"{_title(node.job)}: {doing}, {seconds:.0f} s"
+            seconds = time.monotonic() - node.assignment.arrived
+            text = f"{_title(node.assignment)}: {doing}, {seconds:.0f} s"
             sys.stderr.write(f"\x1b[K{printable(text)}\r")
             sys.stderr.flush()
 
@@ -81,7 +83,7 @@ class LoggingReporter(Reporter):
         log.info("The run has ended%s", f": {failure}" if failure else "")
 
 
-def _title(job: Assignment) -> str:
-    metadata = job.task.message.metadata
+def _title(assignment: Assignment) -> str:
+    metadata = assignment.task.message.metadata
     kind = metadata.message_type[:40]
     return f"Round {metadata.group_id[:20]}, {kind}" if metadata.group_id else kind

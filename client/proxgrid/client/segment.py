@@ -7,10 +7,6 @@ import sys
 import tempfile
 import weakref
 
-import numpy as np
-
-from proxgrid.app.array import Values
-
 
 class Segment:
     """A file in memory that either side can grow. The daemon makes it, and a worker opens `path`.
@@ -31,15 +27,15 @@ class Segment:
             path = self._file.name
         weakref.finalize(self, self._file.close)
         self.path: str = path
-        self._bytes: Values = np.empty(0, np.uint8)
+        self._bytes = memoryview(bytearray())
 
-    def view(self, size: int) -> Values:
+    def view(self, size: int) -> memoryview:
         """Its first `size` bytes. Earlier views stay valid, and show the same memory."""
-        if size > self._bytes.size:
+        if size > len(self._bytes):
             if size > self._file.seek(0, os.SEEK_END):
                 self._file.seek(size - 1)
                 self._file.write(b"\0")
-            self._bytes = np.frombuffer(mmap.mmap(self._file.fileno(), size), np.uint8)
+            self._bytes = memoryview(mmap.mmap(self._file.fileno(), size))
         return self._bytes[:size]
 
 

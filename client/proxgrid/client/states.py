@@ -6,15 +6,15 @@ replayed are never seen again. A node that keeps nothing touches no file.
 
 import copy
 import logging
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from proxgrid.app import Array, ArrayRecord, RecordDict
 from proxgrid.project.state import replacing
 from proxgrid.v1 import message_pb2 as pb
+from proxgrid.v1.grid_pb2 import Task
 from proxgrid.wire import codec, recordfile
-from proxgrid.wire.codec import Key
+from proxgrid.wire.layout import Key
 from proxgrid.wire.limits import WireError
 
 log = logging.getLogger("proxgrid")
@@ -62,14 +62,14 @@ class States:
                 return State(lost=True)
         return State.from_records(self._records) if self._records else State()
 
-    def save(self, folder: str, task_id: int, state: State, keep: Iterable[int]) -> bool:
+    def save(self, folder: str, task: Task, state: State) -> bool:
         """Returns whether it differs from the state that was loaded, and so was saved."""
         if not (state.app or state.owed or self._records or state.lost):
             return False
         records = state.to_records()
         if not state.lost and _fingerprint(records) == _fingerprint(self._records):
             return False
-        path = Path(folder, str(task_id))
+        path, keep = Path(folder, str(task.id)), [task.state_id, *task.kept_state_ids]
         path.parent.mkdir(parents=True, exist_ok=True)
         for old in set(path.parent.iterdir()) - {path.with_name(str(id)) for id in keep}:
             old.unlink()

@@ -1,19 +1,21 @@
-"""The daemon's side of a worker: it starts it, gives it one task at a time, and replaces it."""
+"""Gives a worker one task at a time, and replaces it when it dies.
+
+- Turns wait in line, for the one before them and for a worker that has loaded the app.
+- A turn that has begun ends only when the worker answers or is dead, so no two handlers overlap.
+- A turn that is withdrawn or late is asked to stop, and after STOP_SECONDS its worker is killed.
+"""
 
 import asyncio
-import contextlib
-import marshal
 import math
-import os
-import signal
-import sys
 import time
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from proxgrid.client.orders import HEAD_BYTES, Answer, Order, SharedControl, error_answer
+from proxgrid.client.orders import Answer, Order, SharedControl, error_answer
+from proxgrid.client.worker_process import WorkerProcess
 from proxgrid.v1.message_pb2 import (
     ERROR_CODE_APP_CRASHED,
     ERROR_CODE_APP_NOT_LOADED,
@@ -29,63 +31,22 @@ class Turn:
     """A task's turn on a worker, which other nodes of this process may share."""
 
     task_id: int
+    order: Order
+    on_answer: Callable[[], object]
     stop_after: float
     """Seconds from `since` until `should_stop()` turns true, in time to reply."""
     since: float | None
     """None if the task's time starts with its handler. It is then ended after `limit` seconds."""
     limit: float | None
     queued: bool = False
-    started: float | None = None
+    started: float = 0.0
     allowance: float = math.inf
     """Once the round is closing, how long the handler may have run."""
+    answer: Answer | None = None
 
-
-class Process(asyncio.SubprocessProtocol):
-    """A future of what the worker says gets a string, the cause, if the worker dies first."""
-
-    def __init__(self) -> None:
-        self._loop = asyncio.get_running_loop()
-        self.exited: asyncio.Future[None] = self._loop.create_future()
-        self.loaded: asyncio.Future[Any] = self._loop.create_future()
-        self._expected = self.loaded
-        self._heard = bytearray()
-
-    def connection_made(self, transport: Any) -> None:
-        self._transport = transport
-
-    def ask(self, order: Order) -> asyncio.Future[Any]:
-        self._expected = self._loop.create_future()
-        self._transport.get_pipe_transport(0).write(order.dumps())
-        return self._expected
-
-    def pipe_data_received(self, fd: int, data: bytes) -> None:
-        self._heard += data
-        if len(self._heard) >= HEAD_BYTES + int.from_bytes(self._heard[:HEAD_BYTES]):
-            said, self._heard = marshal.loads(self._heard[HEAD_BYTES:]), bytearray()
-            if not self._expected.done():
-                self._expected.set_result(said)
-
-    def process_exited(self) -> None:
-        self._kill()
-        self.exited.set_result(None)
-        if not self._expected.done():
-            self._expected.set_result(_cause(self._transport.get_returncode()))
-        self._transport.close()
-
-    async def end(self, patience: float) -> None:
-        if not self.exited.done():
-            self._transport.get_pipe_transport(0).close()
-            await asyncio.wait([self.exited], timeout=patience)
-        if not self.exited.done():
-            self._kill()
-            await asyncio.wait([self.exited])
-
-    def _kill(self) -> None:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            if sys.platform == "win32":
-                self._transport.kill()
-            else:
-                os.killpg(self._transport.get_pid(), signal.SIGKILL)
+    def fail(self, code: int, reason: str) -> None:
+        self.answer = error_answer(self.task_id, code, reason)
+        self.on_answer()
 
 
 class Supervisor:
@@ -95,79 +56,111 @@ class Supervisor:
         self.turn: Turn | None = None
         self.control = SharedControl()
         self._environment = environment
-        self._folder: Path | None = None
-        self._process: Process | None = None
-        self._lock = asyncio.Lock()
+        self._folder = Path()
+        self._process: WorkerProcess | None = None
+        self._replacing = asyncio.Lock()
+        self._waiting: deque[Turn] = deque()
+        self._preparing: asyncio.Task[None] | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._stopped: asyncio.Future[None] | None = None
+        """There while the turn is being stopped."""
 
-    async def load(self, folder: Path) -> Process:
+    async def load(self, folder: Path) -> WorkerProcess:
         """Replace the worker by one that is loading this app."""
-        async with self._lock:
+        async with self._replacing:
             self._folder = folder
             return await self._start()
 
     async def close(self) -> None:
-        if self._process:
-            await self._process.end(STOP_SECONDS if self._process.loaded.done() else 0)
+        async with self._replacing:
+            await self._end()
 
-    async def run(self, order: Order, turn: Turn) -> Answer:
-        """If this is cancelled, the handler has stopped by the time that it returns."""
-        turn.queued = self._lock.locked()
-        async with self._lock:
-            process = self._process
-            if process is None or process.exited.done():
-                process = await self._start()
-            if not process.loaded.done():
-                await asyncio.wait([process.loaded])
-            if failure := process.loaded.result():
-                await process.end(0)
-                return error_answer(turn.task_id, ERROR_CODE_APP_NOT_LOADED, failure)
-            self.used, self.turn, turn.started = True, turn, time.monotonic()
-            self.control.begin((turn.since or turn.started) + turn.stop_after)
-            self.wrap_up(turn, turn.allowance)
-            asked = process.ask(order)
-            try:
-                in_time, _ = await asyncio.wait([asked], timeout=turn.limit)
-            finally:
-                self.turn = None
-                if not asked.done():
-                    await self._stop(process, asked)
-        if not in_time:
-            return error_answer(turn.task_id, ERROR_CODE_TIMED_OUT, f"no reply in {turn.limit:g} s")
-        if isinstance(answer := asked.result(), str):
-            return error_answer(turn.task_id, ERROR_CODE_APP_CRASHED, answer)
-        return Answer(*answer)
+    def submit(self, turn: Turn) -> None:
+        turn.queued = bool(self.turn or self._waiting)
+        self._waiting.append(turn)
+        self._advance()
 
-    async def _stop(self, process: Process, asked: asyncio.Future[Any]) -> None:
-        self.control.stop_at(0)
-        try:
-            await asyncio.wait([asked], timeout=STOP_SECONDS)
-        finally:
-            if not asked.done():
-                await process.end(0)
+    async def withdraw(self, turn: Turn) -> None:
+        """Its handler has stopped by the time that this returns."""
+        if turn is self.turn:
+            await asyncio.wait([self._stop()])
+        elif turn in self._waiting:
+            self._waiting.remove(turn)
 
     def wrap_up(self, turn: Turn, allowance: float) -> None:
         turn.allowance = allowance
-        if turn is self.turn and turn.started and allowance < math.inf:
+        if turn is self.turn and not self._stopped:
             self.control.stop_at(turn.started + (allowance if turn.queued else 0))
 
-    async def _start(self) -> Process:
-        await self.close()
-        _, self._process = await asyncio.get_running_loop().subprocess_exec(
-            Process,
-            *(sys.executable, "-P", "-u", "-c", "from proxgrid.client.worker import main; main()"),
-            *(str(self._folder), self.control.segment.path, str(os.getpid())),
-            stderr=None,
-            env=dict(self._environment),
-            # Ctrl-C then reaches only the daemon, and one signal reaches all that the app started.
-            start_new_session=True,
-        )
+    def _advance(self) -> None:
+        if self.turn or self._preparing or not self._waiting:
+            return
+        if not (self._process and self._process.ready):
+            self._preparing = asyncio.create_task(self._prepare())
+            return
+        turn = self.turn = self._waiting.popleft()
+        self.used, turn.started = True, time.monotonic()
+        self.control.begin((turn.since or turn.started) + turn.stop_after)
+        if turn.allowance < math.inf:
+            self.wrap_up(turn, turn.allowance)
+        if turn.limit is not None:
+            self._timer = asyncio.get_running_loop().call_later(turn.limit, self._stop)
+        self._process.ask(turn.order, self._answered)
+
+    def _answered(self, said: Any) -> None:
+        turn, stopped = self.turn, self._stopped
+        assert turn
+        if self._timer:
+            self._timer.cancel()
+        self.turn = self._stopped = self._timer = None
+        if stopped:
+            stopped.set_result(None)
+            # The answer to a withdrawn turn is never sent.
+            turn.fail(ERROR_CODE_TIMED_OUT, f"no reply in {turn.limit or 0:g} s")
+        elif isinstance(said, str):
+            turn.fail(ERROR_CODE_APP_CRASHED, said)
+        else:
+            turn.answer = Answer(*said)
+            turn.on_answer()
+        self._advance()
+
+    def _stop(self) -> asyncio.Future[None]:
+        if not self._stopped:
+            assert self._process
+            if self._timer:
+                self._timer.cancel()
+            loop = asyncio.get_running_loop()
+            self.control.stop_at(0)
+            self._timer = loop.call_later(STOP_SECONDS, self._process.kill)
+            self._stopped = loop.create_future()
+        return self._stopped
+
+    async def _prepare(self) -> None:
+        """Get a worker that has loaded the app, or fail the first turn with the reason."""
+        try:
+            async with self._replacing:
+                process = self._process
+                if process is None or process.ending:
+                    process = await self._start()
+            if failure := await asyncio.shield(process.loaded):
+                await process.end(0)
+                # That it was replaced while it loaded is no fault of the app's.
+                failure = failure if process is self._process else None
+        except OSError as error:
+            failure = f"cannot start a worker: {error}"
+        if failure and self._waiting:
+            self._waiting.popleft().fail(ERROR_CODE_APP_NOT_LOADED, failure)
+        self._preparing = None
+        self._advance()
+
+    async def _start(self) -> WorkerProcess:
+        await self._end()
+        control = self.control.segment.path
+        self._process = await WorkerProcess.start(self._folder, control, self._environment)
         self.used = False
         return self._process
 
-
-def _cause(code: int) -> str:
-    if code >= 0:
-        return f"the app's process exited with status {code}"
-    hint = ", which is how the system ends one that runs out of memory" if code == -9 else ""
-    name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
-    return f"the app's process was killed by {name}{hint}"
+    async def _end(self) -> None:
+        if process := self._process:
+            await process.end(STOP_SECONDS if process.loaded.done() else 0)
+            self._process = None

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +22,11 @@ Reader = Callable[[int, int], Values]
 
 PIECE_BYTES = 1 << 20
 
+allocator: ContextVar[Callable[[Array], Values | None] | None] = ContextVar(
+    "allocator", default=None
+)
+"""Lets a worker place large new arrays where its daemon can send them without a copy."""
+
 
 def is_tensor(value: object) -> bool:
     torch = sys.modules.get("torch")
@@ -31,9 +37,6 @@ class Array:
     """A copy of a NumPy array or a torch tensor. Writing to the original does not change it."""
 
     __slots__ = ("__weakref__", "_dtype", "_shape", "_source", "nbytes", "size")
-
-    allocator: ClassVar[Callable[[Array], Values | None] | None] = None
-    """Lets a worker place large new arrays where its daemon can send them without a copy."""
 
     _shape: tuple[int, ...]
     _source: Values | Reader
@@ -59,8 +62,8 @@ class Array:
         dtype = numpy_dtype(name)
         self._dtype, self._shape = name, given.shape
         self.size, self.nbytes = given.size, given.nbytes
-        place = Array.allocator(self) if Array.allocator else None
-        if place is None:
+        allocate = allocator.get()
+        if allocate is None or (place := allocate(self)) is None:
             self._source = given.astype(dtype, order="C").reshape(-1)
         else:
             place.reshape(given.shape)[...] = given
@@ -141,7 +144,9 @@ class Array:
         if self._dtype != other._dtype or self._shape != other._shape:
             return False
         # Arrays that differ mostly do so from the start.
-        return self.read(0, 32).tobytes() == other.read(0, 32).tobytes() and all(
+        if self.read(0, 32).tobytes() != other.read(0, 32).tobytes():
+            return False
+        return all(
             np.array_equal(ours.view(np.uint8), theirs.view(np.uint8))
             for ours, theirs in zip(self.pieces(), other.pieces(), strict=True)
         )

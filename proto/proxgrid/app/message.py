@@ -87,7 +87,7 @@ class Message:
         metadata: Metadata | None = None,
     ) -> None:
         outcome = content if error is None else error
-        if not isinstance(outcome, RecordDict | Error):
+        if not isinstance(outcome, (RecordDict, Error)):
             raise TypeError(
                 f"a Message holds a RecordDict or an Error, not {type(outcome).__name__}"
             )
@@ -137,7 +137,7 @@ class Message:
         return self._outcome
 
     def has_content(self) -> bool:
-        return not self.has_error()
+        return not isinstance(self._outcome, Error)
 
     def has_error(self) -> bool:
         return isinstance(self._outcome, Error)

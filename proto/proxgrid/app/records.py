@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import ItemsView, Iterable, Iterator, Mapping, MutableMapping, ValuesView
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Final, Generic, Self, TypeVar
 
 import numpy as np
 
@@ -17,13 +17,16 @@ V = TypeVar("V")
 Metric = int | float | list[int] | list[float]
 Setting = Metric | bool | str | bytes | list[bool] | list[str] | list[bytes]
 
+_MAPPINGS = (dict, Mapping)
+"""For isinstance, which is slow to ask an abstract class."""
+
 
 class Record(MutableMapping[str, V], Generic[V]):
     def __init__(self, items: Mapping[str, Any] | None = None) -> None:
         self._items: dict[str, V] = {}
         if items is None:
             return
-        if not isinstance(items, Mapping):
+        if not isinstance(items, _MAPPINGS):
             raise TypeError(
                 f"{type(self).__name__} is made from a dict, not from {type(items).__name__}"
             )
@@ -33,7 +36,7 @@ class Record(MutableMapping[str, V], Generic[V]):
     @classmethod
     def unchecked(cls, items: dict[str, V]) -> Self:
         """Take over a dict whose keys and values are known to be right."""
-        record = cls()
+        record = cls.__new__(cls)
         record._items = items
         return record
 
@@ -89,6 +92,8 @@ class ArrayRecord(Record[Array]):
     The arrays of a list are named "0", "1" and so on. `keep_input=False` empties what was given.
     """
 
+    kind: Final = "arrays"
+
     def __init__(
         self,
         arrays: Iterable[Values] | Mapping[str, Any] | None = None,
@@ -98,21 +103,11 @@ class ArrayRecord(Record[Array]):
         array_dict: Mapping[str, Array] | None = None,
         keep_input: bool = True,
     ) -> None:
-        self._items = {}
         given = [x for x in (arrays, numpy_ndarrays, torch_state_dict, array_dict) if x is not None]
-        if not given:
-            return
         if len(given) > 1:
             raise TypeError("an ArrayRecord is made from one list or dict of arrays, not several")
-        source = given[0]
-        if isinstance(source, np.ndarray) or is_tensor(source) or not isinstance(source, Iterable):
-            raise TypeError(
-                f"an ArrayRecord is made from a list of arrays or a state dict, "
-                f"not from one {type(source).__name__}"
-            )
-        super().__init__(
-            source if isinstance(source, Mapping) else {str(i): x for i, x in enumerate(source)}
-        )
+        source = given[0] if given else {}
+        super().__init__(_by_name(source))
         if not keep_input and isinstance(source, list | dict):
             source.clear()
 
@@ -151,8 +146,22 @@ class ArrayRecord(Record[Array]):
         return sum(array.nbytes for array in self.values())
 
 
+def _by_name(arrays: Iterable[Values] | Mapping[str, Any]) -> Mapping[str, Any]:
+    if type(arrays) is not list:
+        if isinstance(arrays, _MAPPINGS):
+            return arrays
+        if isinstance(arrays, np.ndarray) or is_tensor(arrays) or not isinstance(arrays, Iterable):
+            raise TypeError(
+                f"an ArrayRecord is made from a list of arrays or a state dict, "
+                f"not from one {type(arrays).__name__}"
+            )
+    return {str(i): x for i, x in enumerate(arrays)}
+
+
 class MetricRecord(Record[Metric]):
     """Numbers, and lists of numbers. NumPy and torch scalars become Python ones."""
+
+    kind: Final = "metrics"
 
     def __init__(self, metric_dict: Mapping[str, Any] | None = None) -> None:
         super().__init__(metric_dict)
@@ -164,10 +173,18 @@ class MetricRecord(Record[Metric]):
 class ConfigRecord(Record[Setting]):
     """Numbers, bools, strings and bytes, and lists of one such kind."""
 
+    kind: Final = "config"
+
     def __init__(self, config_dict: Mapping[str, Any] | None = None) -> None:
         self.keys_read: set[str] = set()
         """Shows whether a handler looked at "proximal-mu"."""
         super().__init__(config_dict)
+
+    @classmethod
+    def unchecked(cls, items: dict[str, Setting]) -> Self:
+        record = cls.__new__(cls)
+        record._items, record.keys_read = items, set()
+        return record
 
     def _accept(self, value: Any) -> Any:
         return _plain(value, (bool, int, float, str, bytes))
@@ -219,6 +236,7 @@ def _scalar(value: Any, kinds: tuple[type, ...], limit: int) -> Any:
 
 
 AnyRecord = ArrayRecord | MetricRecord | ConfigRecord
+_KINDS = (ArrayRecord, MetricRecord, ConfigRecord)
 R = TypeVar("R", ArrayRecord, MetricRecord, ConfigRecord)
 
 
@@ -229,12 +247,13 @@ class RecordDict(Record[Any]):
         super().__init__(records)
 
     def _accept(self, value: Any) -> AnyRecord:
-        if not isinstance(value, AnyRecord):
+        if type(value) not in _KINDS and not isinstance(value, _KINDS):
             raise TypeError(
                 f"a value is an ArrayRecord, MetricRecord or ConfigRecord, "
                 f"not {type(value).__name__}"
             )
-        return value
+        record: AnyRecord = value
+        return record
 
     @property
     def array_records(self) -> MutableMapping[str, ArrayRecord]:

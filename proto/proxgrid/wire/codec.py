@@ -1,9 +1,9 @@
 """Records and messages to protobuf and back. The arrays' values travel apart, as a payload."""
 
-import functools
-import math
+import dataclasses
+import operator
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from proxgrid.app import (
     Array,
@@ -15,13 +15,10 @@ from proxgrid.app import (
     MetricRecord,
     RecordDict,
 )
-from proxgrid.app.dtypes import numpy_dtype
 from proxgrid.v1 import message_pb2 as pb
 from proxgrid.wire import limits
+from proxgrid.wire.layout import Key, Layout, describe
 from proxgrid.wire.limits import WireError
-
-Key = tuple[str, str]
-"""The name of an array's record, and its own."""
 
 Memo = dict[tuple[str, int], tuple[bytes, dict[Key, Array]]]
 """Lets messages that share an ArrayRecord, and exist together, encode it once."""
@@ -29,15 +26,8 @@ Memo = dict[tuple[str, int], tuple[bytes, dict[Key, Array]]]
 _SCALARS = {float: "real", int: "integer", bool: "flag", str: "text", bytes: "blob"}
 _LISTS = frozenset(f"{field}s" for field in _SCALARS.values())
 _METRICS = frozenset(["real", "integer", "large_integer", "reals", "integers"])
-
-
-class Slot(NamedTuple):
-    """What a message says of one array."""
-
-    key: Key
-    dtype: str
-    shape: tuple[int, ...]
-    nbytes: int
+_METADATA = [x.name for x in dataclasses.fields(Metadata) if hasattr(pb.Metadata(), x.name)]
+_metadata_values = operator.attrgetter(*_METADATA)
 
 
 def encode_records(
@@ -47,29 +37,29 @@ def encode_records(
     into.SetInParent()
     memo = {} if memo is None else memo
     arrays: dict[Key, Array] = {}
-    keys = len(records)
+    keys, add = 0, into.entries.add
     for name, record in records.items():
-        entry = into.entries.add(name=name)
-        if isinstance(record, ArrayRecord):
+        encoded = getattr(add(name=name), record.kind)
+        keys += 1
+        if record.kind == "arrays":
             if (name, id(record)) not in memo:
-                described = _describe(tuple([(k, x.dtype, x.shape) for k, x in record.items()]))
+                described = describe(tuple([(k, x.dtype, x.shape) for k, x in record.items()]))
                 memo[name, id(record)] = described, {(name, k): x for k, x in record.items()}
             described, named = memo[name, id(record)]
-            entry.arrays.MergeFromString(described)
+            encoded.MergeFromString(described)
             arrays = arrays | named if arrays else named
         else:
             keys += len(record)
-            encode_items(
-                record, entry.metrics if isinstance(record, MetricRecord) else entry.config
-            )
+            encode_items(record, encoded)
     _check_counts(len(arrays), keys)
     return arrays
 
 
 def encode_items(record: Mapping[str, Any], into: pb.MetricRecord | pb.ConfigRecord) -> None:
     into.SetInParent()
+    add = into.items.add
     for name, value in record.items():
-        item = into.items.add(name=name)
+        item = add(name=name)
         if isinstance(value, list):
             # Lists can be changed in place, so they are checked again.
             kind = MetricRecord if isinstance(into, pb.MetricRecord) else ConfigRecord
@@ -96,117 +86,72 @@ def encode_outcome(
 
 
 def encode_metadata(metadata: Metadata, into: pb.Metadata) -> None:
-    for field in _METADATA:
-        setattr(into, field, getattr(metadata, field))
+    for field, value in zip(_METADATA, _metadata_values(metadata), strict=True):
+        setattr(into, field, value)
 
 
-def read_slots(records: pb.RecordDict) -> list[Slot]:
-    """The arrays that are announced, if the message is within the limits."""
-    arrays, keys = 0, len(records.entries)
-    _check_counts(arrays, keys)
-    described = []
-    for entry in records.entries:
-        if entry.HasField("arrays"):
-            arrays += len(entry.arrays.arrays)
-            described.append(entry)
-        else:
-            keys += len(entry.metrics.items) + len(entry.config.items)
-    _check_counts(arrays, keys)
-    if records.ByteSize() > limits.METRIC_VALUES:
-        items = (item for entry in records.entries for item in entry.metrics.items)
-        values = sum(len(item.reals.values) + len(item.integers.values) for item in items)
-        if values > limits.METRIC_VALUES:
-            raise WireError(
-                f"a message's metrics have {values:,} values, and the limit is "
-                f"{limits.METRIC_VALUES:,}; put large values in an ArrayRecord"
-            )
-    slots: list[Slot] = []
-    for entry in described:
-        slots += _slots(entry.SerializeToString())
-    return slots
-
-
-def decode_records(
-    records: pb.RecordDict, slots: Sequence[Slot], arrays: Sequence[Array]
-) -> RecordDict:
-    """`arrays` has one for each slot."""
+def decode_records(records: pb.RecordDict, layout: Layout, arrays: Sequence[Array]) -> RecordDict:
+    """`arrays` has one for each slot of the layout."""
     decoded: dict[str, Any] = {}
-    start = 0
-    for entry in records.entries:
-        kind = entry.WhichOneof("record")
-        record: Any
+    left = iter(arrays)
+    for entry in records.entries[:]:
+        name, kind = entry.name, entry.WhichOneof("record")
+        if name in decoded:
+            raise WireError("a name is used twice in one record")
         if kind == "arrays":
-            stop = start + len(entry.arrays.arrays)
-            record = ArrayRecord.unchecked({slots[i].key[1]: arrays[i] for i in range(start, stop)})
-            start = stop
+            decoded[name] = ArrayRecord.unchecked(dict(zip(layout.names[name], left, strict=False)))
         elif kind == "metrics":
-            record = MetricRecord.unchecked(decode_items(entry.metrics))
+            decoded[name] = MetricRecord.unchecked(decode_items(entry.metrics))
         elif kind == "config":
-            record = ConfigRecord.unchecked(decode_items(entry.config))
+            decoded[name] = ConfigRecord.unchecked(decode_items(entry.config))
         else:
-            raise WireError(f"the record {entry.name[:80]!r} is of no known kind")
-        decoded[entry.name] = record
-    _check_unique(decoded, records.entries)
+            raise WireError(f"the record {name[:80]!r} is of no known kind")
     return RecordDict.unchecked(decoded)
 
 
 def decode_items(record: pb.MetricRecord | pb.ConfigRecord) -> dict[str, Any]:
     items = {}
-    for item in record.items:
-        field = item.WhichOneof("value")
-        if field is None or (isinstance(record, pb.MetricRecord) and field not in _METRICS):
-            raise WireError(f"{item.name[:80]!r} has no value that its record can hold")
+    for item in record.items[:]:
+        name, field = item.name, item.WhichOneof("value")
+        if field is None or (field not in _METRICS and isinstance(record, pb.MetricRecord)):
+            raise WireError(f"{name[:80]!r} has no value that its record can hold")
+        if name in items:
+            raise WireError("a name is used twice in one record")
         value = getattr(item, field)
-        items[item.name] = list(value.values) if field in _LISTS else value
-    _check_unique(items, record.items)
+        items[name] = list(value.values) if field in _LISTS else value
     return items
 
 
 def decode_message(
-    message: pb.Message, metadata: Metadata, slots: Sequence[Slot], arrays: Sequence[Array]
+    message: pb.Message, metadata: Metadata, layout: Layout, arrays: Sequence[Array]
 ) -> Message:
-    if message.HasField("error"):
-        error = Error(message.error.code, message.error.reason[: limits.ERROR_LENGTH] or None)
-        return Message(error, metadata=metadata)
-    if not message.HasField("content"):
+    if message.HasField("content"):
+        return Message(decode_records(message.content, layout, arrays), metadata=metadata)
+    if not message.HasField("error"):
         raise WireError("the message has neither content nor an error")
-    return Message(decode_records(message.content, slots, arrays), metadata=metadata)
+    error = Error(message.error.code, message.error.reason[: limits.ERROR_LENGTH] or None)
+    return Message(error, metadata=metadata)
 
 
 def decode_metadata(metadata: pb.Metadata) -> Metadata:
-    return Metadata(**{field: getattr(metadata, field) for field in _METADATA})
+    return Metadata(*_metadata_values(metadata))
 
 
-_METADATA = tuple(field.name for field in pb.Metadata.DESCRIPTOR.fields)
-
-
-# A run describes the same few models over and over, so both directions are remembered.
-@functools.lru_cache(maxsize=4)
-def _describe(arrays: tuple[tuple[str, str, tuple[int, ...]], ...]) -> bytes:
-    record = pb.ArrayRecord()
-    for name, dtype, shape in arrays:
-        record.arrays.add(name=name, dtype=dtype, shape=shape)
-    return record.SerializeToString()
-
-
-@functools.lru_cache(maxsize=4)
-def _slots(serialized: bytes) -> list[Slot]:
-    entry = pb.RecordDict.Entry.FromString(serialized)
-    record, slots = entry.name, {}
-    for array in entry.arrays.arrays:
-        name, dtype = array.name, array.dtype
-        try:
-            itemsize = numpy_dtype(dtype).itemsize
-        except TypeError as error:
-            raise WireError(f"array {name[:80]!r}: {error}") from None
-        if len(array.shape) > limits.DIMENSIONS:
-            raise WireError(f"array {name[:80]!r} has over {limits.DIMENSIONS} dimensions")
-        shape = tuple(array.shape)
-        if itemsize * math.prod(filter(None, shape)) > limits.PAYLOAD_BYTES:
-            raise WireError(f"array {name[:80]!r} of shape {shape} is over the limit of 1 TiB")
-        slots[name] = Slot((record, name), dtype, shape, itemsize * math.prod(shape))
-    _check_unique(slots, entry.arrays.arrays)
-    return list(slots.values())
+def check_limits(records: pb.RecordDict) -> None:
+    """Of what a peer sent, before it is decoded."""
+    arrays, keys = 0, len(records.entries)
+    _check_counts(arrays, keys)
+    for entry in records.entries:
+        arrays += len(entry.arrays.arrays)
+        keys += len(entry.metrics.items) + len(entry.config.items)
+    _check_counts(arrays, keys)
+    items = (item for entry in records.entries for item in entry.metrics.items)
+    values = sum(len(item.reals.values) + len(item.integers.values) for item in items)
+    if values > limits.METRIC_VALUES:
+        raise WireError(
+            f"a message's metrics have {values:,} values, and the limit is "
+            f"{limits.METRIC_VALUES:,}; put large values in an ArrayRecord"
+        )
 
 
 def _check_counts(arrays: int, keys: int) -> None:
@@ -214,8 +159,3 @@ def _check_counts(arrays: int, keys: int) -> None:
         raise WireError(f"a message has {arrays:,} arrays; the limit is {limits.ARRAYS:,}")
     if keys > limits.KEYS:
         raise WireError(f"a message has {keys:,} keys; the limit is {limits.KEYS:,}")
-
-
-def _check_unique(decoded: Mapping[str, object], entries: Sequence[object]) -> None:
-    if len(decoded) != len(entries):
-        raise WireError("a name is used twice in one record")

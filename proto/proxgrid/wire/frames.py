@@ -4,15 +4,18 @@ Protobuf would copy a chunk twice on each side. `data` is field 1 of both frames
 front by hand and sliced off again; the bytes are those that protobuf would give.
 """
 
+import functools
+import itertools
+from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
 from google.protobuf.descriptor import Descriptor
 from google.protobuf.message import DecodeError
 
 from proxgrid.v1 import grid_pb2 as pb
-from proxgrid.wire import limits
+from proxgrid.wire import codec, limits, payload
 from proxgrid.wire.limits import WireError
-from proxgrid.wire.payload import CHUNK_BYTES, Chunk
+from proxgrid.wire.payload import CHUNK_BYTES, SMALL_BYTES
 
 SERVICE, METHOD = "proxgrid.v1.Grid", "Connect"
 NAME_KEY, SECRET_KEY, INVITATION_KEY = "proxgrid-name-bin", "proxgrid-secret", "proxgrid-invitation"
@@ -34,18 +37,29 @@ OPTIONS: list[tuple[str, int | str]] = [
 
 Frame = TypeVar("Frame", pb.NodeFrame, pb.ServerFrame)
 _DATA_TAG, _OFFSET_TAG = 0x0A, 0x10
+_TOO_SHORT_FOR_LIMITS = min(limits.ARRAYS, limits.KEYS, limits.METRIC_VALUES)
+"""Each thing that is counted takes a byte at least."""
 
 
-def join(head: bytes, chunk: Chunk, offset: int) -> tuple[bytes, int]:
-    """A frame from a serialized one (or b"") and a chunk, and the offset of the next chunk."""
-    size = sum([piece.size for piece in chunk])
-    start = _field(_OFFSET_TAG, offset) if offset else b""
-    pieces = [piece.data for piece in chunk]
-    return b"".join([_field(_DATA_TAG, size), *pieces, start, head]), offset + size
+def carry(
+    head: bytes, pieces: Iterable[memoryview], offset: int, size: int
+) -> Iterator[tuple[bytes, int]]:
+    """The frames that send a serialized one (or b"") with its payload from `offset` on.
+
+    Each comes with the offset that follows it. A long payload starts after the first frame, so
+    that the peer hears of it soon on a slow link too.
+    """
+    chunks = payload.chunks(pieces, offset)
+    for chunk in chunks if 0 < size - offset <= SMALL_BYTES else itertools.chain([[]], chunks):
+        length = sum(map(len, chunk))
+        frame = b"".join([_field(_DATA_TAG, length), *chunk, _field(_OFFSET_TAG, offset), head])
+        offset += length
+        yield frame, offset
+        head = b""
 
 
 def split(raw: bytes, kind: type[Frame]) -> tuple[Frame, memoryview]:
-    """The frame, and its data."""
+    """The frame, which is within the limits, and its data."""
     try:
         start = stop = 0
         if raw[:1] == b"\n":
@@ -55,9 +69,12 @@ def split(raw: bytes, kind: type[Frame]) -> tuple[Frame, memoryview]:
         if len(raw) - stop > 2 * CHUNK_BYTES:
             _count_parts(raw, stop, len(raw), kind.DESCRIPTOR, 0)
         frame = kind.FromString(raw[stop:])
-        return frame, memoryview(raw)[start:stop] if stop else memoryview(frame.data)
     except (DecodeError, IndexError):
         raise WireError("a frame is not valid protobuf") from None
+    if len(raw) - stop > _TOO_SHORT_FOR_LIMITS:
+        head = frame.reply if isinstance(frame, pb.NodeFrame) else frame.task
+        codec.check_limits(head.message.content)
+    return frame, memoryview(raw)[start:stop] if stop else memoryview(frame.data)
 
 
 def _count_parts(raw: bytes, at: int, stop: int, kind: Descriptor, count: int) -> int:
@@ -98,10 +115,11 @@ def serialize(frame: pb.NodeFrame | pb.ServerFrame) -> bytes:
     return raw
 
 
-def _field(tag: int, number: int) -> bytearray:
-    encoded = bytearray([tag])
-    while number > 0x7F:
-        encoded.append(number & 0x7F | 0x80)
+@functools.lru_cache(maxsize=16)
+def _field(tag: int, number: int) -> bytes:
+    """Nothing for 0, which is protobuf's default."""
+    encoded = bytearray([tag] if number else [])
+    while number:
+        encoded.append(number & 0x7F | (0x80 if number > 0x7F else 0))
         number >>= 7
-    encoded.append(number)
-    return encoded
+    return bytes(encoded)

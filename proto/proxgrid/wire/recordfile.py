@@ -14,6 +14,7 @@ import xxhash
 from proxgrid.app import RecordDict
 from proxgrid.v1 import message_pb2 as pb
 from proxgrid.wire import codec, payload
+from proxgrid.wire.layout import read_layout
 from proxgrid.wire.limits import WireError
 
 MAGIC = b"PXGRID\x00\x01"
@@ -26,10 +27,9 @@ def write(file: BinaryIO, records: RecordDict) -> None:
     header = MAGIC + len(header).to_bytes(8, "little") + header
     hasher = xxhash.xxh3_128(header)
     file.write(header)
-    for chunk in payload.chunks(arrays.values()):
-        data = (chunk[0] if len(chunk) == 1 else np.concatenate(chunk)).data
-        hasher.update(data)
-        file.write(data)
+    for piece in payload.pieces(arrays.values()):
+        hasher.update(piece)
+        file.write(piece)
     file.write(hasher.digest())
 
 
@@ -48,5 +48,5 @@ def read(path: Path) -> RecordDict:
         if file.read() != hasher.digest():
             raise WireError("its checksum does not match")
     described = pb.RecordDict.FromString(header[16:])
-    slots = codec.read_slots(described)
-    return codec.decode_records(described, slots, payload.unpack(slots, data))
+    layout = read_layout(described)
+    return codec.decode_records(described, layout, payload.unpack(layout, data))

@@ -28,6 +28,7 @@ from proxgrid.server.run_folder import storing
 from proxgrid.serverapp.round import Restored, Round
 from proxgrid.wire import recordfile
 from proxgrid.wire.limits import WireError
+from proxgrid.wire.payload import SMALL_BYTES
 
 log = logging.getLogger("proxgrid")
 
@@ -36,7 +37,8 @@ SYNC_SECONDS = 1.0
 
 @dataclass(eq=False)
 class Checkpoint:
-    path: Path
+    path: str
+    """No Path, which takes longer to make than a small checkpoint does to write."""
     stage: int
     round: int
     node_states: dict[str, int]
@@ -52,7 +54,7 @@ class Checkpoints:
         self._folder.mkdir(exist_ok=True)
         self._history_path = run_folder / "history.jsonl"
         self._history_path.touch()
-        self._spare = self._folder / "spare"
+        self._spare = str(self._folder / "spare")
         self._kept: list[Checkpoint] = []
         """Oldest first. Replaced, never changed, because the writer's thread prunes it."""
         self._synced: Checkpoint | None = None
@@ -69,7 +71,7 @@ class Checkpoints:
             return None
         path = self._path(stage, rounds[-1].number)
         try:
-            return Restored(rounds, recordfile.read(path))
+            return Restored(rounds, recordfile.read(Path(path)))
         except (OSError, WireError) as error:
             raise _cannot_resume(f"{path} is damaged: {error}") from None
 
@@ -94,7 +96,11 @@ class Checkpoints:
 
     def sync(self) -> None:
         self.wait()
-        if self._kept and self._synced is not self._kept[-1] and self._kept[-1].path.exists():
+        if (
+            self._kept
+            and self._synced is not self._kept[-1]
+            and os.path.exists(self._kept[-1].path)
+        ):
             with storing(self._folder):
                 self._sync(self._kept[-1])
 
@@ -105,8 +111,8 @@ class Checkpoints:
     def delete(self) -> None:
         shutil.rmtree(self._folder)
 
-    def _path(self, stage: int, number: int) -> Path:
-        return self._folder / f"{stage:03}-{number:09}.checkpoint"
+    def _path(self, stage: int, number: int) -> str:
+        return f"{self._folder}{os.sep}{stage:03}-{number:09}.checkpoint"
 
     def _write(self, entry: Entry, state: RecordDict) -> None:
         # The next round's tasks go out first, and then the server has time to spare.
@@ -115,26 +121,26 @@ class Checkpoints:
         while line:
             line = line[self._history.write(line) :]
         # Writing over a pruned checkpoint is many times faster than filling a new file.
-        with open(os.open(self._spare, _OVERWRITE, 0o666), "wb") as file:
+        with open(os.open(self._spare, _OVERWRITE, 0o666), "wb", SMALL_BYTES) as file:
             try:
                 recordfile.write(file, state)
                 file.truncate()
             except OSError:
-                self._spare.unlink()
+                os.unlink(self._spare)
                 raise
         newest = self._kept[-1]
-        self._spare.replace(newest.path)
+        os.replace(self._spare, newest.path)
         if time.monotonic() - self._synced_at >= SYNC_SECONDS:
             self._sync(newest)
         useful = next((x for x in reversed(self._kept) if x.useful), None)
         for old in self._kept[:-2]:
             if old.stage == newest.stage and old not in (self._synced, useful):
-                old.path.replace(self._spare)
+                os.replace(old.path, self._spare)
                 self._kept = [x for x in self._kept if x is not old]
         self.on_commit(entry)
 
     def _sync(self, checkpoint: Checkpoint) -> None:
-        for path in (self._history_path, checkpoint.path, self._folder):
+        for path in (self._history_path, Path(checkpoint.path), self._folder):
             sync(path)
         self._synced, self._synced_at = checkpoint, time.monotonic()
 
@@ -153,7 +159,8 @@ class Checkpoints:
                 log.warning("Passing over the checkpoint %s: %s", path.name, error)
                 damaged.append(path)
                 continue
-            checkpoint = Checkpoint(path, stage, number, states, not lines[stage, number][0].note)
+            useful = not lines[stage, number][0].note
+            checkpoint = Checkpoint(str(path), stage, number, states, useful)
             # Rounds in which no reply was usable are done again.
             (self._kept if self._kept or checkpoint.useful else unwanted).append(checkpoint)
         self._kept = (self._kept or unwanted)[::-1]
@@ -162,7 +169,7 @@ class Checkpoints:
         for path in damaged:
             path.replace(path.with_suffix(".damaged"))
         for checkpoint in set(unwanted) - set(self._kept):
-            checkpoint.path.unlink()
+            os.unlink(checkpoint.path)
         end = 0
         if self._kept:
             # A killed server's last checkpoint may be in the system's cache only.

@@ -13,7 +13,7 @@ from proxgrid.server.roster import Batch, Node, Roster, Task
 from proxgrid.server.run_folder import Run
 from proxgrid.v1 import grid_pb2 as pb
 from proxgrid.wire import codec, frames
-from proxgrid.wire.codec import Key
+from proxgrid.wire.layout import Key
 from proxgrid.wire.limits import WireError
 
 

@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-from proxgrid.app import MetricRecord
 from proxgrid.app.records import Metric
 from proxgrid.server.roster import Task, node_id
 from proxgrid.serverapp import Round
@@ -44,15 +43,15 @@ def node_entry(task: Task, round_start: float) -> Entry:
         "download": round(report.download_seconds, 6),
         "work": round(report.work_seconds, 6),
         "upload": round(task.upload_seconds, 6),
-        "done": report.progress.done if report.progress.asked else None,
-        "asked": report.progress.asked or None,
-        "drift": report.drift if report.HasField("drift") else None,
+        "done": report.done if report.asked else None,
+        "asked": report.asked or None,
+        "drift": report.drift,
         "bytes_down": task.bytes_down,
         "bytes_up": task.bytes_up,
         "metrics": {
             name: value
             for record in content.values()
-            if isinstance(record, MetricRecord)
+            if record.kind == "metrics"
             for name, value in record.items()
             if not (isinstance(value, list) and len(value) > NODE_LIST_LENGTH)
         },

@@ -69,8 +69,8 @@ def _node(node: Node) -> dict[str, Any]:
         state = "receiving"
         fraction = task.bytes_down / task.delivery.size if task.delivery else 0.0
     else:
-        progress = task.report.progress
-        state, fraction = "working", progress.done / progress.asked if progress.asked else None
+        report = task.report
+        state, fraction = "working", report.done / report.asked if report.asked else None
     phase = task.metadata.message_type if task else None
     return {
         "name": node.name,

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from proxgrid.app import Array, ArrayRecord, ConfigRecord, RecordDict
 from proxgrid.wire import int8, payload
-from proxgrid.wire.codec import Key
+from proxgrid.wire.layout import Key, padded
 from proxgrid.wire.payload import INT8, RAW, UNCHANGED, Encodings
 
 
@@ -71,7 +71,7 @@ class Parcel:
         if held and not any(encodings):
             return self.for_node(())
         packed = payload.pack(filter(None, parts))
-        size = sum(payload.padded(part.nbytes) for part in packed)
+        size = sum(padded(part.nbytes) for part in packed)
         return Delivery(encodings if any(encodings) else (), packed, size)
 
 

@@ -16,12 +16,14 @@ from typing import Protocol
 
 from proxgrid.app import Error, Message, Metadata
 from proxgrid.server.parcel import Delivery, Held, Parcel
+from proxgrid.server.report import Report
 from proxgrid.server.upload import Upload
 from proxgrid.v1 import grid_pb2 as pb
 from proxgrid.v1.message_pb2 import ERROR_CODE_NODE_LOST, ERROR_CODE_TIMED_OUT
 
 GRACE_SECONDS = 7.0
 """With the 7 s that pings take to show silence, a dead node holds a round for 14 s at most."""
+_NO_REPORT = Report()
 
 
 class Link(Protocol):
@@ -68,8 +70,7 @@ class Task:
     outcome: Message | None = None
     delivery: Delivery | None = None
     upload: Upload | None = None
-    report: pb.Reply = field(default_factory=pb.Reply)
-    """What the node says of its work."""
+    report: Report = _NO_REPORT
     sent_at: float | None = None
     sendings: int = 0
     """How many times it was sent from its start."""

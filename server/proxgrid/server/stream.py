@@ -8,17 +8,18 @@ from __future__ import annotations
 
 import asyncio
 import logging
-import math
 import time
 from typing import TYPE_CHECKING
 
 import grpc
 
+from proxgrid.server.report import Report, read_report
 from proxgrid.server.roster import Node, Task
 from proxgrid.server.upload import Upload
 from proxgrid.v1 import grid_pb2 as pb
 from proxgrid.v1.message_pb2 import ERROR_CODE_BAD_REPLY, ERROR_CODE_NODE_LOST
-from proxgrid.wire import codec, frames, payload
+from proxgrid.wire import frames, payload
+from proxgrid.wire.layout import read_layout
 from proxgrid.wire.limits import WireError
 
 if TYPE_CHECKING:
@@ -153,12 +154,9 @@ class Stream:
         if not (task.parcel and task.delivery):
             return
         size, held = task.delivery.size, (task.id, task.parcel.marks)
-        chunks = payload.chunks(task.delivery.parts, offset)
-        for chunk in payload.announced(chunks, size - offset):
-            frame, offset = frames.join(head, chunk, offset)
-            if offset == size and held[1]:
+        for frame, sent in frames.carry(head, payload.pieces(task.delivery.parts), offset, size):
+            if sent == size and held[1]:
                 self._node.held = held
-            head = b""
             task.bytes_down += len(frame)
             await self._call.write(frame)
             if task.ended_at or self._service.end:
@@ -179,7 +177,7 @@ class Stream:
             self.left = True
             return False
         elif kind == "progress" and task:
-            task.report.progress.CopyFrom(frame.progress)
+            task.report = Report(frame.progress.done, frame.progress.asked)
         if data or kind == "reply":
             self._take_data(data, frame.offset, len(raw))
         if (
@@ -200,8 +198,8 @@ class Stream:
         task = self._node.task
         if not (task and task.id == reply.task_id and task.parcel):
             # It crossed the task's cancellation, and is read only to be dropped.
-            slots = codec.read_slots(reply.message.content)
-            self._incoming, self._size = None, sum(payload.sizes(slots, reply.encodings))
+            layout = read_layout(reply.message.content)
+            self._incoming, self._size = None, payload.total_size(layout, reply.encodings)
             self._position = offset
             return
         now = time.monotonic()
@@ -224,14 +222,5 @@ class Stream:
         if upload.received == upload.size:
             self._incoming = None
             outcome = upload.message(task.metadata)
-            task.report = _report(upload.reply)
+            task.report = read_report(upload.reply)
             roster.finish(task, outcome, time.monotonic())
-
-
-def _report(reply: pb.Reply) -> pb.Reply:
-    """What a node says of its work, less the message and any time that is no time."""
-    reply.ClearField("message")
-    for name in ("download_seconds", "work_seconds"):
-        if not 0 <= getattr(reply, name) < math.inf:
-            reply.ClearField(name)
-    return pb.Reply.FromString(reply.SerializeToString())

@@ -7,7 +7,7 @@ from proxgrid.server.run_folder import storing
 from proxgrid.server.spool import Spool, SpoolFile
 from proxgrid.v1 import grid_pb2 as pb
 from proxgrid.wire import codec, payload
-from proxgrid.wire.codec import Key
+from proxgrid.wire.layout import Key, read_layout
 from proxgrid.wire.limits import WireError
 
 
@@ -18,13 +18,12 @@ class Upload:
         """Spent moving, so that an outage is not taken for a slow link."""
         self.moved_at = now
         self._bases = bases
-        self._slots = codec.read_slots(reply.message.content)
-        self._encodings = list(reply.encodings)
-        self.size = sum(payload.sizes(self._slots, self._encodings))
-        payload.check_bases(self._slots, self._encodings, bases)
+        self._layout = read_layout(reply.message.content)
+        self._encodings = reply.encodings[:]
+        self.size = payload.total_size(self._layout, self._encodings)
+        if self._encodings:
+            payload.check_bases(self._layout, self._encodings, bases)
         self.received = 0
-        # A reply about the size of its task is the server's to find room for.
-        self._is_usual = self.size <= 2 * sum([x.nbytes for x in bases.values()]) + (1 << 20)
         self._folder = spool.folder
         try:
             self._room = spool.allocate(self.size)
@@ -43,11 +42,12 @@ class Upload:
         self.received += len(data)
 
     def _cannot_store(self, error: OSError) -> NoReturn:
-        if self._is_usual:
+        # A reply about the size of its task is the server's to find room for.
+        if self.size <= 2 * sum([x.nbytes for x in self._bases.values()]) + (1 << 20):
             with storing(self._folder):
                 raise error
         raise WireError(f"the server has no room for a reply of {self.size:,} bytes")
 
     def message(self, metadata: Metadata) -> Message:
-        arrays = payload.unpack(self._slots, self._room, self._encodings, self._bases)
-        return codec.decode_message(self.reply.message, metadata, self._slots, arrays)
+        arrays = payload.unpack(self._layout, self._room, self._encodings, self._bases)
+        return codec.decode_message(self.reply.message, metadata, self._layout, arrays)

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -83,7 +83,7 @@ def allocate(
 ) -> tuple[ArrayRecord, dict[Block, Values]]:
     """A blank model with the names and shapes of `like`, and where to write each of its blocks."""
     arrays, places = {}, {}
-    left = Counter[str]()
+    left: dict[str, int] = defaultdict(int)
     for array in like.values():
         left[array.dtype] += array.size
     spare: dict[str, Values] = {}

@@ -136,7 +136,7 @@ class FedAvg(Sampling, Strategy):
         config: ConfigRecord,
     ) -> list[Message]:
         # Each node gets a config of its own, so that a subclass can change one node's.
-        settings = {**config, "server-round": server_round}
+        settings = dict(config.items()) | {"server-round": server_round}
         return [
             Message(
                 RecordDict.unchecked(

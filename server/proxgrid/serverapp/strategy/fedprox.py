@@ -45,7 +45,8 @@ class FedProx(FedAvg):
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        config = ConfigRecord({**config, MU_KEY: self.proximal_mu})
+        config = ConfigRecord(config)
+        config[MU_KEY] = self.proximal_mu
         return super().configure_train(server_round, arrays, config, grid)
 
     def aggregate_train(

@@ -1,5 +1,6 @@
 """Which nodes take part in a phase."""
 
+import functools
 from dataclasses import KW_ONLY, dataclass
 from decimal import Decimal
 
@@ -58,6 +59,7 @@ class Sampling:
         return [node for node in nodes if node in chosen]
 
 
+@functools.lru_cache(maxsize=8)
 def share(fraction: float, total: int) -> int:
     """floor(fraction * total), by the decimal that was typed: in binary, 0.29 * 100 is below 29."""
     return int(Decimal(str(fraction)) * total)

@@ -107,11 +107,12 @@ class Stage:
         )
         if not messages:
             return None
-        content = messages[0].content
-        strategy.phase.sent = content.array_records.get(strategy.arrayrecord_key)
-        for config in content.config_records.values():
-            if isinstance(mu := config.get(MU_KEY), int | float):
-                record.mu = mu
+        strategy.phase.sent = None
+        for name, sent in messages[0].content.items():
+            if sent.kind == "arrays" and name == strategy.arrayrecord_key:
+                strategy.phase.sent = sent
+            elif sent.kind == "config" and MU_KEY in sent and type(sent[MU_KEY]) in (int, float):
+                record.mu = sent[MU_KEY]
         replies = self._exchange(messages, strategy.wrap_up_at)
         arrays, metrics = strategy.aggregate_train(record.number, replies)
         if arrays is not None:
