@@ -115,8 +115,6 @@ class Checkpoints:
         return f"{self._folder}{os.sep}{stage:03}-{number:09}.checkpoint"
 
     def _write(self, entry: Entry, state: RecordDict) -> None:
-        # The next round's tasks go out first, and then the server has time to spare.
-        time.sleep(0.001)
         line = orjson.dumps(entry, option=orjson.OPT_APPEND_NEWLINE)
         while line:
             line = line[self._history.write(line) :]
