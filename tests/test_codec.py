@@ -57,7 +57,7 @@ def test_content_survives_chunks_a_cut_and_the_spool(tmp_path_factory, content, 
     parts = list(codec.encode_records(content, reply.message.content).values())
     spool = Spool(tmp_path_factory.getbasetemp())
     spool._free_bytes *= not spooled
-    upload = Upload(pb.Reply.FromString(reply.SerializeToString()), {}, spool, 0)
+    upload = Upload(pb.Reply.FromString(reply.SerializeToString()), {}, spool, 1, 0)
     for last, source in ((cut, parts), (None, payload.pack(parts))):
         sent = frames.carry(b"", payload.pieces(source), upload.received, upload.size)
         for raw, offset in list(sent)[:last]:
@@ -97,7 +97,7 @@ def test_a_mangled_frame_is_decoded_or_refused_and_nothing_else(tmp_path):
             raw[place] = random.choice([0, 1, 2, 127, 255, raw[place] ^ 8, raw[place] + 1 & 255])
         try:
             mangled, data = frames.split(bytes(raw), pb.NodeFrame)
-            upload = Upload(mangled.reply, sources, Spool(tmp_path), 0)
+            upload = Upload(mangled.reply, sources, Spool(tmp_path), 1, 0)
             if upload.size == len(data):
                 upload.write(data, 0)
                 message = upload.message(Metadata())

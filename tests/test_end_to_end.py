@@ -192,7 +192,7 @@ def test_arrays_that_an_app_keeps_are_not_overwritten_by_later_tasks(lab):
 def test_replies_past_the_memory_budget_are_spooled_and_give_the_same_model(lab):
     lab.app(
         train="step = np.random.default_rng(name).normal(size=arrays[0].size)",
-        main="grid._service.spool._free_bytes = 4 << 20",
+        main="grid._service.spool._free_bytes = 24 << 20",
         size=300_001,
     )
     lab.run(nodes=4).ends()

@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 from proxgrid.app.errors import ProxgridError
+from proxgrid.client.scheduling import worker_environment
 from proxgrid.client.supervisor import Supervisor
 from proxgrid.project import bundle
 from proxgrid.project.project import read_project
@@ -29,13 +30,7 @@ class Apps:
         self._lock = asyncio.Lock()
         # The app has no use for the invitation.
         environment = {k: x for k, x in os.environ.items() if not k.startswith("PROXGRID_JOIN")}
-        if workers > 1:
-            # Idle threads that spin would starve the other workers. Their number, on which
-            # results depend, is left alone.
-            environment = {
-                "OMP_WAIT_POLICY": "PASSIVE",
-                "OPENBLAS_THREAD_TIMEOUT": "4",
-            } | environment
+        environment = worker_environment(environment, workers)
         self.supervisors = [Supervisor(environment) for _ in range(workers)]
 
     @property

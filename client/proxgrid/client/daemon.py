@@ -15,6 +15,7 @@ from proxgrid.client.connection import Connection, Target
 from proxgrid.client.identity import node_folder
 from proxgrid.client.node import Node
 from proxgrid.client.reporter import Reporter
+from proxgrid.client.scheduling import wait_for_turns
 from proxgrid.wire.loop import new_event_loop
 
 log = logging.getLogger("proxgrid")
@@ -39,6 +40,7 @@ def run_client(
     client: Client, reporter: Reporter, stop_when: Callable[[], bool] = lambda: False
 ) -> int:
     """Returns the signal that stopped it, or 0. Raises ProxgridError if it cannot go on."""
+    wait_for_turns(True)
     with asyncio.Runner(loop_factory=new_event_loop) as runner:
         return runner.run(_run(client, reporter, stop_when))
 

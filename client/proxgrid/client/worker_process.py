@@ -11,6 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from proxgrid.client.orders import HEAD_BYTES, Order
+from proxgrid.client.scheduling import wait_for_turns
+
+_MAIN = "from proxgrid.client.worker import main; main()"
 
 
 class WorkerProcess(asyncio.SubprocessProtocol):
@@ -28,15 +31,19 @@ class WorkerProcess(asyncio.SubprocessProtocol):
 
     @staticmethod
     async def start(app: Path, control: str, environment: Mapping[str, str]) -> "WorkerProcess":
-        _, process = await asyncio.get_running_loop().subprocess_exec(
-            WorkerProcess,
-            *(sys.executable, "-P", "-u", "-c", "from proxgrid.client.worker import main; main()"),
-            *(str(app), control, str(os.getpid())),
-            stderr=None,
-            env=dict(environment),
-            # Ctrl-C then reaches only the daemon, and one signal reaches all that the app started.
-            start_new_session=True,
-        )
+        # The app's threads must not wait: they hand work to each other within a step.
+        wait_for_turns(False)
+        try:
+            _, process = await asyncio.get_running_loop().subprocess_exec(
+                WorkerProcess,
+                *(sys.executable, "-P", "-u", "-c", _MAIN, str(app), control, str(os.getpid())),
+                stderr=None,
+                env=dict(environment),
+                # Ctrl-C then reaches only the daemon, and one signal all that the app started.
+                start_new_session=True,
+            )
+        finally:
+            wait_for_turns(True)
         return process
 
     @property

@@ -1,6 +1,5 @@
 """How each of proxgrid's processes sets itself up."""
 
-import contextlib
 import ctypes
 import logging
 import os
@@ -50,24 +49,11 @@ def keep_freed_memory() -> None:
             libc.mallopt(option, value)
 
 
-def wait_for_turns() -> None:
-    """Have this thread, and those and the processes that it starts, preempt no other on waking.
-
-    A message wakes several threads in a row. Where the server and nodes share cores, each would
-    stop the sender in mid-broadcast, holding its GIL. Their share of the processor is the same.
-    """
-    if sys.platform == "linux":
-        with contextlib.suppress(OSError):  # A sandbox may forbid it.
-            if os.sched_getscheduler(0) == os.SCHED_OTHER:
-                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-
-
 def prepare_daemon() -> None:
     """Call this before importing gRPC."""
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     keep_freed_memory()
-    wait_for_turns()
     log_to_terminal()
     if sys.platform != "win32":
         import resource

@@ -98,6 +98,8 @@ class Roster:
         self.nodes: dict[int, Node] = {}
         self.present: dict[int, Node] = {}
         """Replaced, never changed, so that other threads can read it."""
+        self.working = 0
+        """How many nodes have a task."""
         self._batches: set[Batch] = set()
         self._on_change = on_change
 
@@ -119,6 +121,7 @@ class Roster:
             batch.deadline = math.inf
         self._batches.add(batch)
         for task in batch.tasks:
+            self.working += not task.node.queue
             task.node.queue.append(task)
             if self.nodes.get(task.node.id) is not task.node:
                 self.fail(task, ERROR_CODE_NODE_LOST, "it is not connected", now)
@@ -142,6 +145,7 @@ class Roster:
         task.frame.Clear()
         task.ended_at, task.outcome = now, outcome
         node.queue.remove(task)
+        self.working -= not node.queue
         if node.link and (node.queue or outcome.has_error()):
             node.link.wake()
         batch.waiting.remove(task)

@@ -15,7 +15,10 @@ import numpy as np
 from proxgrid.app.array import Values
 from proxgrid.wire.payload import SMALL_BYTES
 
-MEMORY_BYTES = 192 << 20
+MEMORY_BYTES = 256 << 20
+"""For the replies, and for gRPC's buffers of the nodes that are sending them."""
+BUFFER_BYTES = 12 << 20
+"""What gRPC holds for one node that moves a large model each way."""
 
 
 class SpoolFile:
@@ -45,12 +48,13 @@ class Spool:
         self._freed: deque[int] = deque()
         self._idle_files: list[BinaryIO] = []
 
-    def allocate(self, size: int) -> Values | SpoolFile:
+    def allocate(self, size: int, senders: int) -> Values | SpoolFile:
+        """`senders` is how many nodes may be sending such a reply at once."""
         if size < SMALL_BYTES:
             return np.empty(size, np.uint8)
         while self._freed:
             self._free_bytes += self._freed.pop()
-        if size <= self._free_bytes:
+        if size + senders * min(2 * size, BUFFER_BYTES) <= self._free_bytes:
             memory = np.empty(size, np.uint8)
             self._free_bytes -= size
             weakref.finalize(memory, self._freed.append, size)

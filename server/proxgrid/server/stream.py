@@ -166,6 +166,7 @@ class Stream:
         while isinstance(raw := await self._call.read(), bytes):
             if self.closed.done() or not self._take(raw):
                 return
+            del raw  # or each idle stream would hold a chunk
 
     def _take(self, raw: bytes) -> bool:
         """Returns whether to go on."""
@@ -204,7 +205,8 @@ class Stream:
             return
         now = time.monotonic()
         if offset == 0 or task.upload is None or task.upload.reply != reply:
-            task.upload = Upload(reply, task.parcel.sources, self._service.spool, now)
+            spool, senders = self._service.spool, self._service.roster.working
+            task.upload = Upload(reply, task.parcel.sources, spool, senders, now)
         task.upload.moved_at = now
         self._incoming, self._size, self._position = task, task.upload.size, task.upload.received
 

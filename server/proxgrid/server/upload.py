@@ -12,7 +12,9 @@ from proxgrid.wire.limits import WireError
 
 
 class Upload:
-    def __init__(self, reply: pb.Reply, bases: dict[Key, Array], spool: Spool, now: float) -> None:
+    def __init__(
+        self, reply: pb.Reply, bases: dict[Key, Array], spool: Spool, senders: int, now: float
+    ) -> None:
         self.reply = reply
         self.seconds = 0.0
         """Spent moving, so that an outage is not taken for a slow link."""
@@ -26,7 +28,7 @@ class Upload:
         self.received = 0
         self._folder = spool.folder
         try:
-            self._room = spool.allocate(self.size)
+            self._room = spool.allocate(self.size, senders)
         except OSError as error:
             self._cannot_store(error)
 
