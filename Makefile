@@ -6,7 +6,9 @@ BIN := .venv/bin
 demo: .venv/demo
 	$(BIN)/proxgrid demo --template torch
 
+# Compiled first, because where PYTHONDONTWRITEBYTECODE is set each process would do it again.
 test: .venv/ready
+	$(BIN)/python -m compileall -q -x /starters/ proto server client cli
 	$(BIN)/pytest -n 3 --dist worksteal
 
 test-docker: .venv/ready

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from proxgrid.app import Array, ArrayRecord, ConfigRecord, Metadata, MetricRecord, RecordDict
 from proxgrid.app.dtypes import EXTENDED, NATIVE, numpy_dtype
+from proxgrid.server.parcel import Delivery
 from proxgrid.server.spool import Spool
 from proxgrid.server.upload import Upload
 from proxgrid.v1 import grid_pb2 as pb
@@ -68,6 +69,31 @@ def test_content_survives_chunks_a_cut_and_the_spool(tmp_path_factory, content, 
             assert offset == upload.received
     assert upload.received == upload.size
     assert_same(upload.message(Metadata()).content, content)
+
+
+@seeded
+@given(st.lists(arrays(), max_size=4), st.binary(max_size=3), st.integers(0, 2))
+def test_each_node_of_a_broadcast_gets_the_frames_that_one_alone_would(parts, head, cut):
+    delivery = Delivery((), parts)
+    alone = list(frames.carry(head, payload.pieces(parts), 0, delivery.size))
+    for _ in range(3):
+        assert list(delivery.carry(head, 0)) == alone
+    offset = alone[min(cut, len(alone) - 1)][1]
+    rest = [frames.split(raw, pb.ServerFrame)[1] for raw, _ in delivery.carry(b"", offset)]
+    assert b"".join(rest) == b"".join(payload.pieces(parts))[offset:]
+
+
+def test_the_more_nodes_may_be_sending_the_fewer_replies_stay_in_memory(tmp_path):
+    def in_memory(senders, size):
+        spool = Spool(tmp_path)
+        rooms = [spool.allocate(size, senders) for _ in range(senders)]
+        return sum(isinstance(room, np.ndarray) for room in rooms)
+
+    # Of 256 MiB, each sender's buffers take twice the reply, or 12 MiB.
+    assert in_memory(4, 52 << 20) == 4
+    assert in_memory(16, 16 << 20) == 4
+    assert in_memory(32, 2 << 20) == 32
+    assert in_memory(32, 4 << 20) == 0
 
 
 @seeded

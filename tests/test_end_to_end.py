@@ -1,6 +1,7 @@
 """The main job, through the commands that users call."""
 
 import json
+import os
 import signal
 import sys
 
@@ -192,12 +193,61 @@ def test_arrays_that_an_app_keeps_are_not_overwritten_by_later_tasks(lab):
 def test_replies_past_the_memory_budget_are_spooled_and_give_the_same_model(lab):
     lab.app(
         train="step = np.random.default_rng(name).normal(size=arrays[0].size)",
-        main="grid._service.spool._free_bytes = 24 << 20",
+        main="grid._service.spool._free_bytes = 4 << 20",
+        after="mark(f'{len(grid._service.spool._idle_files)} files')",
         size=300_001,
     )
     lab.run(nodes=4).ends()
+    assert lab.events[-1] == "4 files", "one for each node, used again in every round"
     steps = [np.random.default_rng(node).normal(size=300_001) for node in range(4)]
     assert np.allclose(lab.model()["0"], 3 * np.mean(steps, axis=0), rtol=0, atol=1e-12)
+
+
+def test_drift_is_the_distance_over_the_floating_point_arrays_that_moved(lab):
+    lab.app(
+        main="""
+        import ml_dtypes
+        model = ArrayRecord([
+            np.zeros(90_000, "f4"), np.zeros(4), np.zeros((3, 3), ml_dtypes.bfloat16),
+            np.zeros(5, "i8"), np.array([-np.inf, 1.0]), np.zeros(0),
+            *[np.zeros(1, "f2")] * 400,
+        ])
+        """,
+        train="""
+        arrays[1] += 200
+        arrays[2] += 400
+        arrays[3] += 7
+        for array in arrays[6:]:
+            array += 0 if name else 16
+        """,
+        rounds=1,
+    )
+    lab.run().ends()
+    # 300^2 + 400^2 + 1200^2 = 1300^2, and 400 values that move by 16 add 320^2.
+    drifts = [node["drift"] for node in lab.history()[0]["nodes"]]
+    assert drifts == pytest.approx([(1300**2 + 320**2) ** 0.5, 1300])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's scheduling policies")
+@pytest.mark.parametrize(
+    "given, spins",
+    [({}, "1000"), ({"GOMP_SPINCOUNT": "5"}, "5"), ({"OMP_WAIT_POLICY": "ACTIVE"}, "None")],
+)
+def test_only_the_daemon_waits_its_turn_and_the_owners_openmp_settings_stand(lab, given, spins):
+    lab.environment = {k: x for k, x in lab.environment.items() if "OMP_" not in k}
+    lab.app(
+        train="""
+        if first_time("crashed"):
+            os._exit(1)
+        policies = [os.sched_getscheduler(pid) for pid in (os.getppid(), 0)]
+        mark(f"{policies} {os.environ.get('GOMP_SPINCOUNT')}")
+        """,
+        nodes=1,
+        rounds=2,
+    )
+    lab.client("a", env=given)
+    lab.server().ends()
+    assert lab.events[-1] == f"{[os.SCHED_BATCH, os.SCHED_OTHER]} {spins}"
 
 
 def test_hundreds_of_nodes_share_a_few_workers_each_with_its_own_context(lab):

@@ -1,5 +1,6 @@
 """The `proxgrid` command. Each subcommand imports what it needs only when it runs."""
 
+import os
 import signal
 import sys
 from types import FrameType
@@ -35,6 +36,8 @@ def main() -> None:
         raise Stopped
 
     signal.signal(signal.SIGTERM, stop)
+    # NumPy's idle threads then spin for 2^18 cycles, and not for 0.1 s after each call or import.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "18")
     try:
         sys.exit(proxgrid(standalone_mode=False))
     except click.ClickException as error:

@@ -23,7 +23,7 @@ def wait_for_turns(waits: bool) -> None:
 def worker_environment(given: Mapping[str, str], workers: int) -> dict[str, str]:
     """Idle threads that spin starve other workers. Their number, which results depend on, stays."""
     if workers > 1:
-        return {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_THREAD_TIMEOUT": "4", **given}
+        return {"OMP_WAIT_POLICY": "PASSIVE", **given}
     if "OMP_WAIT_POLICY" in given:
         return dict(given)
     # Another client may run here. This bridges the gap between two of torch's operations.

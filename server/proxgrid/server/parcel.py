@@ -1,12 +1,15 @@
 """The arrays of a task, and the fewest bytes that get them to a node."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from proxgrid.app import Array, ArrayRecord, ConfigRecord, RecordDict
-from proxgrid.wire import int8, payload
+from proxgrid.wire import frames, int8, payload
 from proxgrid.wire.layout import Key, padded
-from proxgrid.wire.payload import INT8, RAW, UNCHANGED, Encodings
+from proxgrid.wire.payload import INT8, RAW, SMALL_BYTES, UNCHANGED, Encodings
+
+SHARED_BYTES = 16 << 20
 
 
 class Mark(NamedTuple):
@@ -32,10 +35,24 @@ class Version(NamedTuple):
     """Leads here from the version whose digest is `previous`."""
 
 
-class Delivery(NamedTuple):
-    encodings: Encodings
-    parts: list[Array]
-    size: int
+class Delivery:
+    """One payload, for the nodes that lack the same arrays."""
+
+    def __init__(self, encodings: Encodings, parts: list[Array]) -> None:
+        self.encodings = encodings if any(encodings) else ()
+        self._parts = payload.pack(parts)
+        self.size = sum([padded(part.nbytes) for part in self._parts])
+        self._sendings = 0
+        self._frames: list[tuple[bytes, int]] = []
+
+    def carry(self, head: bytes, offset: int) -> Iterable[tuple[bytes, int]]:
+        """As `frames.carry`. From the second node on, a short payload is framed once for all."""
+        self._sendings += 1
+        pieces = payload.pieces(self._parts)
+        if offset or self._sendings == 1 or not SMALL_BYTES < self.size <= SHARED_BYTES:
+            return frames.carry(head, pieces, offset, self.size)
+        self._frames = self._frames or list(frames.carry(b"", pieces, 0, self.size))
+        return [(head, 0), *self._frames[1:]]
 
 
 @dataclass(eq=False)
@@ -46,15 +63,16 @@ class Parcel:
     """The app's arrays. A reply's differences are added to these, so that no rounding is lost."""
     versions: list[Version]
     marks: Held = field(init=False)
-    _deliveries: dict[int, tuple[Held, Delivery]] = field(default_factory=dict)
+    _by_held: dict[int, tuple[Held, Delivery]] = field(default_factory=dict)
+    _by_encodings: dict[Encodings, Delivery] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.marks = tuple([Mark(x.array.dtype, x.array.shape, x.digest) for x in self.versions])
 
     def for_node(self, held: Held) -> Delivery:
-        if id(held) not in self._deliveries:
-            self._deliveries[id(held)] = held, self._plan(held)
-        return self._deliveries[id(held)][1]
+        if id(held) not in self._by_held:
+            self._by_held[id(held)] = held, self._plan(held)
+        return self._by_held[id(held)][1]
 
     def _plan(self, held: Held) -> Delivery:
         encodings = [RAW] * len(self.versions)
@@ -68,11 +86,9 @@ class Parcel:
                 encodings[i], parts[i] = UNCHANGED, None
             elif had.digest == version.previous:
                 encodings[i], parts[i] = INT8, version.step
-        if held and not any(encodings):
-            return self.for_node(())
-        packed = payload.pack(filter(None, parts))
-        size = sum(padded(part.nbytes) for part in packed)
-        return Delivery(encodings if any(encodings) else (), packed, size)
+        if (key := tuple(encodings)) not in self._by_encodings:
+            self._by_encodings[key] = Delivery(key, list(filter(None, parts)))
+        return self._by_encodings[key]
 
 
 def exact(array: Array) -> Version:

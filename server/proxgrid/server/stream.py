@@ -154,7 +154,7 @@ class Stream:
         if not (task.parcel and task.delivery):
             return
         size, held = task.delivery.size, (task.id, task.parcel.marks)
-        for frame, sent in frames.carry(head, payload.pieces(task.delivery.parts), offset, size):
+        for frame, sent in task.delivery.carry(head, offset):
             if sent == size and held[1]:
                 self._node.held = held
             task.bytes_down += len(frame)
