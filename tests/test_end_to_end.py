@@ -203,6 +203,19 @@ def test_replies_past_the_memory_budget_are_spooled_and_give_the_same_model(lab)
     assert np.allclose(lab.model()["0"], 3 * np.mean(steps, axis=0), rtol=0, atol=1e-12)
 
 
+def test_a_reply_of_many_layers_needs_no_descriptor_for_each(lab):
+    lab.app(
+        main="model = ArrayRecord([np.zeros(size) for size in [8192, 1] * 300])",
+        train="arrays = [array + 1 for array in arrays]",
+        nodes=1,
+        rounds=1,
+        timeout=30.0,
+    )
+    lab.client("a", prefix=["sh", "-c", 'ulimit -n 256; exec "$@"', "-"])
+    lab.server().ends()
+    assert lab.model()["599"] == 1
+
+
 def test_drift_is_the_distance_over_the_floating_point_arrays_that_moved(lab):
     lab.app(
         main="""

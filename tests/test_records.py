@@ -307,3 +307,20 @@ def test_an_array_takes_its_values_by_keyword():
     assert Array(ndarray=np.ones(2, np.float32)) == Array(torch_tensor=torch.ones(2))
     with pytest.raises(TypeError, match="not from both"):
         Array(np.ones(2), torch_tensor=torch.ones(2))
+
+
+def test_a_copy_of_a_subclass_keeps_its_attributes_and_has_items_of_its_own():
+    class Tagged(MetricRecord):
+        def __init__(self, items=None):
+            super().__init__(items)
+            self.kind = "train"
+
+    record = Tagged({"a": 1})
+    other = record.copy()
+    other["b"] = 2
+    assert (type(other), other.kind, list(other), list(record)) == (
+        Tagged,
+        "train",
+        ["a", "b"],
+        ["a"],
+    )

@@ -24,8 +24,8 @@ def distance(new: dict[Key, Array], bases: dict[Key, Array]) -> float:
         if (base := bases.get(key)) and base.shape == array.shape:
             by_dtypes.setdefault((array.dtype, base.dtype), []).append((array, base))
     total = 0.0
-    for dtypes, pairs in by_dtypes.items():
-        if all(map(is_float, dtypes)):
+    for (dtype, _), pairs in by_dtypes.items():
+        if is_float(dtype):
             total += _squared_distance(pairs)
     return math.sqrt(total)
 
@@ -48,5 +48,5 @@ def _squared_distance(pairs: list[tuple[Array, Array]]) -> float:
 
 def _squares(ours: Values, theirs: Values) -> float:
     wide = np.float64 if ours.itemsize == 8 else np.float32
-    moved = ours.astype(wide, copy=False) - theirs.astype(wide, copy=False)
+    moved = ours.astype(wide, copy=False) - theirs.real.astype(wide, copy=False)
     return float(moved.dot(moved))

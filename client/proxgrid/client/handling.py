@@ -71,14 +71,13 @@ class Handler:
         if is_train and new and bases:
             reply.drift = drift.distance(changed, bases)
         steps = _steps(changed, bases, state.owed) if task.compress else {}
-        for key in new.keys() - steps.keys() if state.owed else ():
-            state.owed.pop(key, None)
+        state.owed = {key: x for key, x in state.owed.items() if key in steps or key not in new}
         if steps or len(changed) < len(new):
             reply.encodings.extend(
                 [INT8 if key in steps else RAW if key in changed else UNCHANGED for key in new]
             )
-        if self._states.save(seat.states, task, state):
-            reply.state_saved, reply.state_lost = True, state.lost
+        reply.state_lost = state.lost
+        reply.state_saved = self._states.save(seat.states, task, state)
         if any(progress := self._control.progress):
             reply.progress.done, reply.progress.asked = progress
         if with_mu:

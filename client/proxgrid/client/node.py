@@ -133,7 +133,8 @@ class Node:
         return None
 
     def reply_pieces(self, answer: Answer) -> list[memoryview]:
-        return [self._outbox.view(stop)[start:] for start, stop in answer.spans]
+        outbox = self._outbox.view(max([stop for _, stop in answer.spans], default=0))
+        return [outbox[start:stop] for start, stop in answer.spans]
 
     def _start(self, assignment: Assignment) -> None:
         assert self._seat

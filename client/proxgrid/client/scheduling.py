@@ -5,7 +5,10 @@ import os
 import sys
 from collections.abc import Mapping
 
-_OURS_TO_CHOOSE = sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER
+_ours_to_choose = False
+with contextlib.suppress(OSError):  # A sandbox may forbid either call.
+    if sys.platform == "linux":
+        _ours_to_choose = os.sched_getscheduler(0) == os.SCHED_OTHER
 
 
 def wait_for_turns(waits: bool) -> None:
@@ -14,9 +17,9 @@ def wait_for_turns(waits: bool) -> None:
     A message wakes three threads of a daemon in a row. Each would stop a training step, or a
     server on the same machine in mid-broadcast. Their share of the processor is the same.
     """
-    if sys.platform == "linux" and _OURS_TO_CHOOSE:
+    if sys.platform == "linux" and _ours_to_choose:
         policy = os.SCHED_BATCH if waits else os.SCHED_OTHER
-        with contextlib.suppress(OSError):  # A sandbox may forbid it.
+        with contextlib.suppress(OSError):
             os.sched_setscheduler(0, policy, os.sched_param(0))
 
 

@@ -56,7 +56,7 @@ class Supervisor:
         self.turn: Turn | None = None
         self.control = SharedControl()
         self._environment = environment
-        self._folder = Path()
+        self._folder: Path | None = None
         self._process: WorkerProcess | None = None
         self._replacing = asyncio.Lock()
         self._waiting: deque[Turn] = deque()
@@ -66,7 +66,9 @@ class Supervisor:
         """There while the turn is being stopped."""
 
     async def load(self, folder: Path) -> WorkerProcess:
-        """Replace the worker by one that is loading this app."""
+        """Replace the worker by one that is loading this app. The turns so far are given up."""
+        while self._waiting:
+            self._waiting.popleft().fail(ERROR_CODE_APP_NOT_LOADED, "another run has begun")
         async with self._replacing:
             self._folder = folder
             return await self._start()
@@ -148,15 +150,16 @@ class Supervisor:
                 failure = failure if process is self._process else None
         except OSError as error:
             failure = f"cannot start a worker: {error}"
+        finally:
+            self._preparing = None
         if failure and self._waiting:
             self._waiting.popleft().fail(ERROR_CODE_APP_NOT_LOADED, failure)
-        self._preparing = None
         self._advance()
 
     async def _start(self) -> WorkerProcess:
         await self._end()
-        control = self.control.segment.path
-        self._process = await WorkerProcess.start(self._folder, control, self._environment)
+        folder, control = str(self._folder), self.control.segment.path
+        self._process = await WorkerProcess.start(folder, control, self._environment)
         self.used = False
         return self._process
 

@@ -7,7 +7,6 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 from proxgrid.client.orders import HEAD_BYTES, Order
@@ -30,13 +29,13 @@ class WorkerProcess(asyncio.SubprocessProtocol):
         self._heard = bytearray()
 
     @staticmethod
-    async def start(app: Path, control: str, environment: Mapping[str, str]) -> "WorkerProcess":
+    async def start(app: str, control: str, environment: Mapping[str, str]) -> "WorkerProcess":
         # The app's threads must not wait: they hand work to each other within a step.
         wait_for_turns(False)
         try:
             _, process = await asyncio.get_running_loop().subprocess_exec(
                 WorkerProcess,
-                *(sys.executable, "-P", "-u", "-c", _MAIN, str(app), control, str(os.getpid())),
+                *(sys.executable, "-P", "-u", "-c", _MAIN, app, control, str(os.getpid())),
                 stderr=None,
                 env=dict(environment),
                 # Ctrl-C then reaches only the daemon, and one signal all that the app started.

@@ -78,7 +78,10 @@ class Record(MutableMapping[str, V], Generic[V]):
         return self._items.values()
 
     def copy(self) -> Self:
-        return self.unchecked(self._items.copy())
+        """A ConfigRecord's copy shares `keys_read`, so reading from it counts."""
+        record = self.__new__(type(self))
+        record.__dict__.update(self.__dict__, _items=self._items.copy())
+        return record
 
     __copy__ = copy
 
@@ -92,7 +95,7 @@ class ArrayRecord(Record[Array]):
     The arrays of a list are named "0", "1" and so on. `keep_input=False` empties what was given.
     """
 
-    kind: Final = "arrays"
+    record_kind: Final = "arrays"
 
     def __init__(
         self,
@@ -161,7 +164,7 @@ def _by_name(arrays: Iterable[Values] | Mapping[str, Any]) -> Mapping[str, Any]:
 class MetricRecord(Record[Metric]):
     """Numbers, and lists of numbers. NumPy and torch scalars become Python ones."""
 
-    kind: Final = "metrics"
+    record_kind: Final = "metrics"
 
     def __init__(self, metric_dict: Mapping[str, Any] | None = None) -> None:
         super().__init__(metric_dict)
@@ -173,7 +176,7 @@ class MetricRecord(Record[Metric]):
 class ConfigRecord(Record[Setting]):
     """Numbers, bools, strings and bytes, and lists of one such kind."""
 
-    kind: Final = "config"
+    record_kind: Final = "config"
 
     def __init__(self, config_dict: Mapping[str, Any] | None = None) -> None:
         self.keys_read: set[str] = set()
@@ -200,12 +203,6 @@ class ConfigRecord(Record[Setting]):
     def values(self) -> ValuesView[Setting]:
         self.keys_read.update(self._items)
         return super().values()
-
-    def copy(self) -> Self:
-        """Reading from the copy counts as reading from this record."""
-        record = super().copy()
-        record.keys_read = self.keys_read
-        return record
 
 
 def _plain(value: Any, kinds: tuple[type, ...]) -> Any:

@@ -1,6 +1,5 @@
 """Records and messages to protobuf and back. The arrays' values travel apart, as a payload."""
 
-import dataclasses
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -26,7 +25,7 @@ Memo = dict[tuple[str, int], tuple[bytes, dict[Key, Array]]]
 _SCALARS = {float: "real", int: "integer", bool: "flag", str: "text", bytes: "blob"}
 _LISTS = frozenset(f"{field}s" for field in _SCALARS.values())
 _METRICS = frozenset(["real", "integer", "large_integer", "reals", "integers"])
-_METADATA = [x.name for x in dataclasses.fields(Metadata) if hasattr(pb.Metadata(), x.name)]
+_METADATA = [field.name for field in pb.Metadata.DESCRIPTOR.fields]
 _metadata_values = operator.attrgetter(*_METADATA)
 
 
@@ -39,9 +38,9 @@ def encode_records(
     arrays: dict[Key, Array] = {}
     keys, add = 0, into.entries.add
     for name, record in records.items():
-        encoded = getattr(add(name=name), record.kind)
+        encoded = getattr(add(name=name), record.record_kind)
         keys += 1
-        if record.kind == "arrays":
+        if record.record_kind == "arrays":
             if (name, id(record)) not in memo:
                 described = describe(tuple([(k, x.dtype, x.shape) for k, x in record.items()]))
                 memo[name, id(record)] = described, {(name, k): x for k, x in record.items()}
@@ -134,7 +133,7 @@ def decode_message(
 
 
 def decode_metadata(metadata: pb.Metadata) -> Metadata:
-    return Metadata(*_metadata_values(metadata))
+    return Metadata(**dict(zip(_METADATA, _metadata_values(metadata), strict=True)))
 
 
 def check_limits(records: pb.RecordDict) -> None:

@@ -46,7 +46,6 @@ class Layout:
         if self.size > limits.PAYLOAD_BYTES:
             raise WireError(f"a message has {self.size:,} bytes of arrays; the limit is 1 TiB")
         self.keys = [slot.key for slot in self.slots]
-        self.dtypes = {slot.dtype: numpy_dtype(slot.dtype) for slot in self.slots}
 
 
 _remembered = functools.lru_cache(maxsize=4)(Layout)

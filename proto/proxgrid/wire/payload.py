@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import xxhash
@@ -112,7 +111,7 @@ def unpack(
     """The arrays in a payload of uint8, without a copy. Differences are added as they are read."""
     if not encodings:
         return [
-            Array.backed_by(_window(payload, start, nbytes, layout.dtypes[dtype]), dtype, shape)
+            Array.backed_by(_window(payload, start, nbytes, dtype), dtype, shape)
             for _, dtype, shape, nbytes, start in layout.slots
         ]
     arrays, start = [], 0
@@ -120,9 +119,9 @@ def unpack(
         key, dtype, shape, _, _ = slot
         size = _size(slot, encoding)
         if encoding == RAW:
-            array = Array.backed_by(_window(payload, start, size, numpy_dtype(dtype)), dtype, shape)
+            array = Array.backed_by(_window(payload, start, size, dtype), dtype, shape)
         elif encoding == INT8:
-            step = Array.backed_by(_window(payload, start, size, _BYTE), "uint8", (size,))
+            step = Array.backed_by(_window(payload, start, size, "uint8"), "uint8", (size,))
             array = int8.apply((bases or {})[key], step)
         else:
             array = (bases or {})[key]
@@ -131,9 +130,8 @@ def unpack(
     return arrays
 
 
-def _window(
-    payload: Values | Reader, start: int, nbytes: int, dtype: np.dtype[Any]
-) -> Values | Reader:
+def _window(payload: Values | Reader, start: int, nbytes: int, name: str) -> Values | Reader:
+    dtype = numpy_dtype(name)
     if isinstance(payload, np.ndarray):
         return payload[start : start + nbytes].view(dtype)
     return lambda a, b: payload(start + a * dtype.itemsize, start + b * dtype.itemsize).view(dtype)

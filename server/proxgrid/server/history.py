@@ -51,7 +51,7 @@ def node_entry(task: Task, round_start: float) -> Entry:
         "metrics": {
             name: value
             for record in content.values()
-            if record.kind == "metrics"
+            if record.record_kind == "metrics"
             for name, value in record.items()
             if not (isinstance(value, list) and len(value) > NODE_LIST_LENGTH)
         },

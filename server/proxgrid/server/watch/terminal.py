@@ -22,7 +22,9 @@ def watch(run: Run) -> Iterator[Callable[[Entry], object]]:
     def log_round(entry: Entry) -> None:
         if (numbers := _numbers(entry)) or entry["round"]:
             total = run.stages[entry["stage"] - 1]["rounds"]
-            text = "  ".join(filter(None, [numbers, entry["note"]]))
+            tasks, failed = len(entry["nodes"]), sum(bool(x["rejected"]) for x in entry["nodes"])
+            counted = f"{tasks - failed} of {tasks} replies counted" if failed else None
+            text = "  ".join(filter(None, [numbers, entry["note"] or counted]))
             log.info("Round %d/%d (%.3g s)  %s", entry["round"], total, entry["seconds"], text)
 
     began = time.monotonic()

@@ -109,10 +109,10 @@ class Stage:
             return None
         strategy.phase.sent = None
         for name, sent in messages[0].content.items():
-            if sent.kind == "arrays" and name == strategy.arrayrecord_key:
+            if sent.record_kind == "arrays" and name == strategy.arrayrecord_key:
                 strategy.phase.sent = sent
-            elif sent.kind == "config" and MU_KEY in sent and type(sent[MU_KEY]) in (int, float):
-                record.mu = sent[MU_KEY]
+            elif sent.record_kind == "config" and isinstance(mu := sent.get(MU_KEY), int | float):
+                record.mu = mu
         replies = self._exchange(messages, strategy.wrap_up_at)
         arrays, metrics = strategy.aggregate_train(record.number, replies)
         if arrays is not None:
