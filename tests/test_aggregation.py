@@ -22,7 +22,7 @@ from proxgrid.serverapp.strategy import (
     MultiKrum,
     aggregate_metricrecords,
 )
-from proxgrid.serverapp.strategy.blocks import BLOCK_VALUES
+from proxgrid.serverapp.strategy.blocks import BLOCK_VALUES, round_into
 from standin import ROBUST, STRATEGIES, aggregate, content, model, reply, values
 
 NAN, INF = math.nan, math.inf
@@ -369,3 +369,12 @@ def test_metric_functions_get_the_usable_replies_and_the_key():
     replies = [reply(i, content(w, None, n=n, loss=x)) for i, (w, n, x) in enumerate(rows)]
     assert dict(strategy.aggregate_train(1, replies)[1]) == {"n": 2.0}
     assert dict(strategy.aggregate_evaluate(1, replies)) == {"n": 3.0}
+
+
+def test_rounding_to_bfloat16_gives_the_bits_of_ml_dtypes_at_and_around_every_tie():
+    upper = np.arange(1 << 16, dtype=np.uint32) << 16
+    with np.errstate(all="ignore"):
+        near = [(upper + low).view("f4").astype("f8") for low in (0, 0x7FFF, 0x8000, 0xFFFF)]
+        given = np.concatenate([x * by for x in near for by in (1, 1 - 2**-40, 1 + 2**-40, 1e40)])
+        out = round_into(np.empty(given.size, ml_dtypes.bfloat16), given)
+        assert out.tobytes() == given.astype(ml_dtypes.bfloat16).tobytes()

@@ -147,7 +147,7 @@ def test_a_restarted_client_is_the_same_node_with_the_same_state(lab, number):
 )
 def test_a_crash_of_the_app_is_an_error_reply_and_the_node_works_again(lab, crash, cause):
     lab.app(train=f"if (name, round) == (1, 2): {crash}")
-    lab.run().ends()
+    assert lab.run().ends().count("1 of 2 replies counted") == 1
     assert cause in lab.rejected()[1]["node-1"]
     assert [len(nodes) for nodes in lab.trained()] == [2, 1, 2]
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from proxgrid.app import Array, ArrayRecord
 from proxgrid.app.array import Values
-from proxgrid.app.dtypes import PACKED, is_float, numpy_dtype
+from proxgrid.app.dtypes import PACKED, dtype_name, is_float, numpy_dtype
 from proxgrid.app.errors import ProxgridError
 
 BLOCK_VALUES = 1 << 17
@@ -142,6 +142,9 @@ def assemble(
 
 def round_into(out: Values, values: Values) -> Values:
     """Store the nearest values. Returns whichever of the two would show NaN or an overflow."""
+    if values.dtype == np.float64 and dtype_name(out.dtype) == "bfloat16":
+        _round_to_bfloat16(out, values)
+        return out
     if values.dtype == out.dtype or out.dtype.kind not in "biu":
         np.copyto(out, values, casting="unsafe")
         return out
@@ -153,6 +156,16 @@ def round_into(out: Values, values: Values) -> Values:
         highest = limits.max if limits.bits < 64 else np.nextafter(float(limits.max), 0)
         np.copyto(out, np.clip(np.rint(values), limits.min, highest), casting="unsafe")
     return values
+
+
+def _round_to_bfloat16(out: Values, values: Values) -> None:
+    """As ml_dtypes does, several times as fast: a float32's upper half, with ties to even."""
+    narrow = values.astype(np.float32)
+    bits = narrow.view(np.uint32)
+    out.view(np.uint16)[:] = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+    # That is wrong only for NaN, and where the first rounding made a tie.
+    odd = np.flatnonzero(((bits & 0xFFFF == 0x8000) & (narrow != values)) | np.isnan(narrow))
+    out[odd] = values[odd].astype(out.dtype)
 
 
 def spoilt(values: Values, block: Block, sent: Model | None) -> bool:
