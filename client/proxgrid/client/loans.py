@@ -26,7 +26,7 @@ class Loans:
         self._lent: list[weakref.ref[Array]] = []
         self._placed: dict[int, tuple[weakref.ref[Array], int]] = {}
         self._used = self._room = 0
-        self._owner = (0, 0)
+        self._owner = os.getpid(), threading.get_ident()
 
     def borrow(self, layout: Layout) -> list[Array]:
         memory = np.frombuffer(self._inbox.view(layout.size), np.uint8)
@@ -34,7 +34,7 @@ class Loans:
             return payload.unpack(layout, memory.copy())
         arrays = payload.unpack(layout, memory)
         self._lent += map(weakref.ref, arrays)
-        self._room, self._owner = layout.size, (os.getpid(), threading.get_ident())
+        self._room = layout.size
         allocator.set(self._allocate)
         return arrays
 

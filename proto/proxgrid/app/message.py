@@ -137,7 +137,7 @@ class Message:
         return self._outcome
 
     def has_content(self) -> bool:
-        return not isinstance(self._outcome, Error)
+        return not self.has_error()
 
     def has_error(self) -> bool:
         return isinstance(self._outcome, Error)

@@ -35,9 +35,6 @@ def capture(owner: object) -> RecordDict:
         # Functions are given again when the app builds the strategy. A module also has weights.
         if name == "_phase" or (callable(value) and not hasattr(value, "state_dict")):
             continue
-        if type(value) in _PLAIN:
-            kept[name] = value
-            continue
         before = len(arrays)
         try:
             kept[name] = _encode(dict(value) if isinstance(value, dict) else value, arrays)

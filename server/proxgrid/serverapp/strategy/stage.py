@@ -107,11 +107,10 @@ class Stage:
         )
         if not messages:
             return None
-        strategy.phase.sent = None
-        for name, sent in messages[0].content.items():
-            if sent.record_kind == "arrays" and name == strategy.arrayrecord_key:
-                strategy.phase.sent = sent
-            elif sent.record_kind == "config" and isinstance(mu := sent.get(MU_KEY), int | float):
+        content = messages[0].content
+        strategy.phase.sent = content.array_records.get(strategy.arrayrecord_key)
+        for config in content.config_records.values():
+            if isinstance(mu := config.get(MU_KEY), int | float):
                 record.mu = mu
         replies = self._exchange(messages, strategy.wrap_up_at)
         arrays, metrics = strategy.aggregate_train(record.number, replies)
