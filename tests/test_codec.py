@@ -12,14 +12,15 @@ from proxgrid.server.spool import Spool
 from proxgrid.server.upload import Upload
 from proxgrid.v1 import grid_pb2 as pb
 from proxgrid.wire import codec, frames, int8, payload, recordfile
+from proxgrid.wire.layout import read_layout
 from proxgrid.wire.limits import WireError
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=60)
 
 
 @st.composite
-def arrays(draw):
-    name = draw(st.sampled_from(sorted(NATIVE | EXTENDED)))
+def arrays(draw, dtypes=NATIVE | EXTENDED):
+    name = draw(st.sampled_from(sorted(dtypes)))
     shape = draw(st.lists(st.integers(0, 5), max_size=3).map(tuple) | st.just((150_001, 1)))
     dtype, random = numpy_dtype(name), np.random.default_rng(draw(st.integers(0, 99)))
     size = int(np.prod(shape)) * dtype.itemsize
@@ -69,6 +70,24 @@ def test_content_survives_chunks_a_cut_and_the_spool(tmp_path_factory, content, 
             assert offset == upload.received
     assert upload.received == upload.size
     assert_same(upload.message(Metadata()).content, content)
+
+
+@seeded
+@given(st.lists(arrays(["float32"]) | arrays(), max_size=8), st.booleans(), st.randoms())
+def test_arrays_that_share_memory_make_the_payload_that_lone_ones_do(lone, read, random):
+    described = pb.Reply().message.content
+    codec.encode_records(RecordDict({"a": ArrayRecord(lone)}), described)
+    data = np.frombuffer(b"".join(payload.pieces(lone)), np.uint8)
+    shared = payload.unpack(read_layout(described), (lambda a, b: data[a:b]) if read else data)
+    assert shared == lone
+    copied = ArrayRecord([array.numpy() for array in lone])
+    assert b"".join(payload.pieces(copied.values())) == data.tobytes()
+    everything = range(len(lone))
+    for order in (everything, sorted(random.choices(everything, k=len(lone))), everything[::-1]):
+        wanted = b"".join(b"".join(payload.pieces([lone[i]])) for i in order)
+        parts = [shared[i] for i in order]
+        assert b"".join(payload.pieces(parts)) == wanted
+        assert b"".join(payload.pieces(payload.pack(parts))) == wanted
 
 
 @seeded

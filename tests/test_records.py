@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -130,6 +131,30 @@ def test_an_array_record_keeps_names_and_order():
     listed = ArrayRecord([np.array(i) for i in range(12)])
     assert list(listed) == [str(i) for i in range(12)]
     assert listed.to_numpy_ndarrays() == list(range(12))
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_list_of_mixed_arrays_gives_what_each_gives_alone(seed):
+    random, given = np.random.default_rng(seed), []
+    for dtype in random.choice([*sorted(NATIVE), "bfloat16", ">i4"], 12):
+        values = random.integers(0, 100, (4, random.choice([6, 3000, 20_000])))
+        values = values.astype(dtype if dtype == ">i4" else numpy_dtype(dtype))
+        given += [np.asarray(VIEWS[view](values)) for view in random.choice(list(VIEWS), 4)]
+    record, alone = ArrayRecord(given), [Array(values) for values in given]
+    for values in given:
+        values[...] = 0
+    assert list(record.values()) == alone == list(pickle.loads(pickle.dumps(record)).values())
+    for ours, theirs in zip(record.to_numpy_ndarrays(), alone, strict=True):
+        assert (ours.shape, ours.tobytes()) == (theirs.shape, theirs.numpy().tobytes())
+
+
+def test_one_array_that_is_kept_or_pickled_does_not_take_its_record_along():
+    tracemalloc.start()
+    kept = ArrayRecord([np.full(1000, i) for i in range(1000)])["500"]
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert held < 500_000, "of 8 MB"
+    assert kept == Array(np.full(1000, 500)) and len(pickle.dumps(kept)) < 9000
 
 
 def test_keep_input_false_empties_the_source():

@@ -7,6 +7,7 @@ import numpy as np
 from proxgrid.app import Array
 from proxgrid.app.array import Values
 from proxgrid.app.dtypes import is_float
+from proxgrid.app.stretches import joined
 from proxgrid.wire.layout import Key
 
 PIECE = 1 << 16
@@ -34,15 +35,15 @@ def _squared_distance(pairs: list[tuple[Array, Array]]) -> float:
     total, ours, theirs = 0.0, [], []
     for array, base in pairs:
         if array.size <= SMALL:
-            ours.append(array.read())
-            theirs.append(base.read())
+            ours.append(array)
+            theirs.append(base)
             continue
         for start in range(0, array.size, PIECE):
             total += _squares(array.read(start, start + PIECE), base.read(start, start + PIECE))
     # Small arrays are taken end to end, because for them each call of NumPy is the cost.
     for start in range(0, len(ours), SMALL_AT_ONCE):
         some = slice(start, start + SMALL_AT_ONCE)
-        total += _squares(np.concatenate(ours[some]), np.concatenate(theirs[some]))
+        total += _squares(joined(ours[some]), joined(theirs[some]))
     return total
 
 

@@ -12,12 +12,12 @@ from collections.abc import Iterable
 import numpy as np
 
 from proxgrid.app import Array
-from proxgrid.app.array import Values, allocator
+from proxgrid.app.array import SMALL_BYTES, Values, allocator
 from proxgrid.app.dtypes import numpy_dtype
+from proxgrid.app.stretches import stretches
 from proxgrid.client.segment import Segment
 from proxgrid.wire import payload
 from proxgrid.wire.layout import Layout, padded
-from proxgrid.wire.payload import SMALL_BYTES
 
 
 class Loans:
@@ -42,7 +42,7 @@ class Loans:
         """Where a payload's pieces are in the outbox, after copying in those that were not."""
         spans: list[tuple[int, int]] = []
         copies, first = [], self._used
-        for part in parts:
+        for part in stretches(parts):
             size = padded(part.nbytes)
             if (placed := self._placed.get(id(part))) and placed[0]() is part:
                 start = placed[1]

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+import operator
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Self
 
@@ -20,7 +21,13 @@ Values = NDArray[Any]
 Reader = Callable[[int, int], Values]
 """Gives the values from one flat index up to another."""
 
+Form = tuple[str, tuple[int, ...]]
+
 PIECE_BYTES = 1 << 20
+SMALL_BYTES = 1 << 16
+"""Below this, copying an array costs less than keeping track of it."""
+
+form: Callable[[Array], Form] = operator.attrgetter("_dtype", "_shape")
 
 allocator: ContextVar[Callable[[Array], Values | None] | None] = ContextVar(
     "allocator", default=None
@@ -36,10 +43,11 @@ def is_tensor(value: object) -> bool:
 class Array:
     """A copy of a NumPy array or a torch tensor. Writing to the original does not change it."""
 
-    __slots__ = ("__weakref__", "_dtype", "_shape", "_source", "nbytes", "size")
+    __slots__ = ("__weakref__", "_dtype", "_shape", "_source", "_start", "nbytes", "size")
 
     _shape: tuple[int, ...]
     _source: Values | Reader
+    """Flat. It may hold other arrays too, and this one from `_start` on."""
 
     def __init__(
         self,
@@ -60,7 +68,7 @@ class Array:
                 f"not from {type(values).__name__}"
             )
         dtype = numpy_dtype(name)
-        self._dtype, self._shape = name, given.shape
+        self._dtype, self._shape, self._start = name, given.shape, 0
         self.size, self.nbytes = given.size, given.nbytes
         allocate = allocator.get()
         if allocate is None or (place := allocate(self)) is None:
@@ -77,17 +85,12 @@ class Array:
     def from_torch_tensor(cls, tensor: torch.Tensor) -> Self:
         return cls(tensor)
 
-    @classmethod
-    def backed_by(cls, source: Values | Reader, dtype: str, shape: tuple[int, ...]) -> Self:
+    @staticmethod
+    def backed_by(
+        source: Values | Reader, dtype: str, shape: tuple[int, ...], start: int = 0
+    ) -> Array:
         """Wrap flat values, or a reader of them, without a copy. They must not change."""
-        array = cls.__new__(cls)
-        array._dtype, array._shape, array._source = dtype, shape, source
-        if isinstance(source, np.ndarray):
-            array.size, array.nbytes = source.size, source.nbytes
-        else:
-            array.size = math.prod(shape)
-            array.nbytes = array.size * numpy_dtype(dtype).itemsize
-        return array
+        return cut(source, dtype, [shape], start)[0]
 
     @property
     def dtype(self) -> str:
@@ -100,7 +103,7 @@ class Array:
     def numpy(self) -> Values:
         """A writable copy."""
         if isinstance(self._source, np.ndarray):
-            return self._source.reshape(self._shape).copy()
+            return self._source[self._start : self._start + self.size].reshape(self._shape).copy()
         values = np.empty(self.size, numpy_dtype(self._dtype))
         start = 0
         for piece in self.pieces():
@@ -120,10 +123,11 @@ class Array:
 
     def read(self, start: int = 0, stop: int = sys.maxsize) -> Values:
         """A flat range of the values, to be looked at now: neither write to it nor keep it."""
-        source = self._source
+        source, first = self._source, self._start
+        stop = stop if stop < self.size else self.size
         if isinstance(source, np.ndarray):
-            return source[start:stop]
-        return source(start, min(stop, self.size))
+            return source[first + start : first + stop]
+        return source(first + start, first + stop)
 
     def pieces(self) -> Iterator[Values]:
         """All the values, by `read`, a little at a time."""
@@ -133,7 +137,7 @@ class Array:
 
     def detach(self) -> None:
         """Move the values into memory of their own, so that what backed them can be reused."""
-        self._source = self.numpy().reshape(-1)
+        self._source, self._start = self.numpy().reshape(-1), 0
 
     def __eq__(self, other: object) -> bool:
         """Whether the dtype, the shape and every bit agree."""
@@ -159,6 +163,21 @@ class Array:
 
     def __repr__(self) -> str:
         return f"Array(dtype={self._dtype}, shape={self._shape})"
+
+
+def cut(
+    source: Values | Reader, dtype: str, shapes: Iterable[tuple[int, ...]], start: int = 0
+) -> list[Array]:
+    """Arrays that follow each other in a flat source, from `start` on. It must not change."""
+    arrays, itemsize = [], numpy_dtype(dtype).itemsize
+    for shape in shapes:
+        array, size = Array.__new__(Array), math.prod(shape)
+        array._source, array._start = source, start
+        array._dtype, array._shape = dtype, shape
+        array.size, array.nbytes = size, size * itemsize
+        arrays.append(array)
+        start += size
+    return arrays
 
 
 def _tensor_values(tensor: torch.Tensor) -> tuple[str, Values]:

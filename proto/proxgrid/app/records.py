@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Final, Generic, Self, TypeVar
 import numpy as np
 
 from proxgrid.app.array import Array, Values, is_tensor
+from proxgrid.app.stretches import copy_small
 
 if TYPE_CHECKING:
     import torch
@@ -110,7 +111,10 @@ class ArrayRecord(Record[Array]):
         if len(given) > 1:
             raise TypeError("an ArrayRecord is made from one list or dict of arrays, not several")
         source = given[0] if given else {}
-        super().__init__(_by_name(source))
+        named = _by_name(source)
+        super().__init__()
+        for name, value in zip(named, copy_small(named.values()), strict=True):
+            self[name] = value
         if not keep_input and isinstance(source, list | dict):
             source.clear()
 

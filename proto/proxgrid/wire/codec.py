@@ -14,6 +14,7 @@ from proxgrid.app import (
     MetricRecord,
     RecordDict,
 )
+from proxgrid.app.array import form
 from proxgrid.v1 import message_pb2 as pb
 from proxgrid.wire import limits
 from proxgrid.wire.layout import Key, Layout, describe
@@ -26,6 +27,7 @@ _SCALARS = {float: "real", int: "integer", bool: "flag", str: "text", bytes: "bl
 _LISTS = frozenset(f"{field}s" for field in _SCALARS.values())
 _METRICS = frozenset(["real", "integer", "large_integer", "reals", "integers"])
 _METADATA = [field.name for field in pb.Metadata.DESCRIPTOR.fields]
+"""In the order of the first fields of Metadata."""
 _metadata_values = operator.attrgetter(*_METADATA)
 
 
@@ -42,8 +44,9 @@ def encode_records(
         keys += 1
         if record.record_kind == "arrays":
             if (name, id(record)) not in memo:
-                described = describe(tuple([(k, x.dtype, x.shape) for k, x in record.items()]))
-                memo[name, id(record)] = described, {(name, k): x for k, x in record.items()}
+                values = record.values()
+                described, own = describe(name, tuple(record), tuple(map(form, values)))
+                memo[name, id(record)] = described, dict(zip(own, values, strict=True))
             described, named = memo[name, id(record)]
             encoded.MergeFromString(described)
             arrays = arrays | named if arrays else named
@@ -133,7 +136,7 @@ def decode_message(
 
 
 def decode_metadata(metadata: pb.Metadata) -> Metadata:
-    return Metadata(**dict(zip(_METADATA, _metadata_values(metadata), strict=True)))
+    return Metadata(*_metadata_values(metadata))
 
 
 def check_limits(records: pb.RecordDict) -> None:

@@ -12,10 +12,11 @@ from typing import TypeVar
 from google.protobuf.descriptor import Descriptor
 from google.protobuf.message import DecodeError
 
+from proxgrid.app.array import SMALL_BYTES
 from proxgrid.v1 import grid_pb2 as pb
 from proxgrid.wire import codec, limits, payload
 from proxgrid.wire.limits import WireError
-from proxgrid.wire.payload import CHUNK_BYTES, SMALL_BYTES
+from proxgrid.wire.payload import CHUNK_BYTES
 
 SERVICE, METHOD = "proxgrid.v1.Grid", "Connect"
 NAME_KEY, SECRET_KEY, INVITATION_KEY = "proxgrid-name-bin", "proxgrid-secret", "proxgrid-invitation"

@@ -3,7 +3,7 @@
 import numpy as np
 
 from proxgrid.app import Array
-from proxgrid.app.array import Values
+from proxgrid.app.array import Values, form
 from proxgrid.app.dtypes import numpy_dtype
 
 BLOCK = 256
@@ -29,7 +29,7 @@ def encode(
     count = array.size
     if array.dtype not in DTYPES or count < MIN_VALUES or name.endswith(STATISTICS):
         return None
-    if base is None or (base.dtype, base.shape) != (array.dtype, array.shape):
+    if base is None or form(base) != form(array):
         return None
     step, left = np.empty(encoded_size(count), np.uint8), np.empty(count, np.float32)
     scales = step[: 4 * _blocks(count)].view(np.float32)

@@ -7,6 +7,7 @@ import functools
 import math
 from typing import NamedTuple
 
+from proxgrid.app.array import Form
 from proxgrid.app.dtypes import numpy_dtype
 from proxgrid.v1 import message_pb2 as pb
 from proxgrid.wire import limits
@@ -46,6 +47,14 @@ class Layout:
         if self.size > limits.PAYLOAD_BYTES:
             raise WireError(f"a message has {self.size:,} bytes of arrays; the limit is 1 TiB")
         self.keys = [slot.key for slot in self.slots]
+        self.stretches: list[tuple[str, list[tuple[int, ...]], int]] = []
+        """The dtype, shapes and start of each series of arrays that have no padding between."""
+        follows = None
+        for _, dtype, shape, nbytes, start in self.slots:
+            if (dtype, start) != follows:
+                self.stretches.append((dtype, [], start))
+            self.stretches[-1][1].append(shape)
+            follows = dtype, start + nbytes
 
 
 _remembered = functools.lru_cache(maxsize=4)(Layout)
@@ -57,12 +66,14 @@ def read_layout(records: pb.RecordDict) -> Layout:
 
 
 @functools.lru_cache(maxsize=4)
-def describe(arrays: tuple[tuple[str, str, tuple[int, ...]], ...]) -> bytes:
-    """A serialized ArrayRecord of these names, dtypes and shapes."""
-    record = pb.ArrayRecord()
-    for name, dtype, shape in arrays:
-        record.arrays.add(name=name, dtype=dtype, shape=shape)
-    return record.SerializeToString()
+def describe(
+    record: str, names: tuple[str, ...], forms: tuple[Form, ...]
+) -> tuple[bytes, list[Key]]:
+    """A serialized ArrayRecord of these names and forms, and its arrays' keys."""
+    described = pb.ArrayRecord()
+    for name, (dtype, shape) in zip(names, forms, strict=True):
+        described.arrays.add(name=name, dtype=dtype, shape=shape)
+    return described.SerializeToString(), [(record, name) for name in names]
 
 
 def padded(nbytes: int) -> int:

@@ -7,16 +7,15 @@ import numpy as np
 import xxhash
 
 from proxgrid.app import Array
-from proxgrid.app.array import Reader, Values
+from proxgrid.app.array import SMALL_BYTES, Reader, Values, cut, form
 from proxgrid.app.dtypes import numpy_dtype
+from proxgrid.app.stretches import stretches
 from proxgrid.v1 import grid_pb2 as pb
 from proxgrid.wire import int8
 from proxgrid.wire.layout import Key, Layout, Slot, padded
 from proxgrid.wire.limits import WireError
 
 CHUNK_BYTES = 1 << 20
-SMALL_BYTES = 1 << 16
-"""Below this, copying an array costs less than keeping track of it."""
 RAW, UNCHANGED, INT8 = pb.ENCODING_RAW, pb.ENCODING_UNCHANGED, pb.ENCODING_INT8
 
 Encodings = Sequence[pb.Encoding.ValueType]
@@ -62,7 +61,7 @@ def _size(slot: Slot, encoding: int) -> int:
 
 def pieces(parts: Iterable[Array]) -> Iterator[memoryview]:
     """The bytes of a payload, a little at a time."""
-    for part in parts:
+    for part in stretches(parts):
         for values in (part.read(),) if part.nbytes < SMALL_BYTES else part.pieces():
             yield values.view(_BYTE).data
         if odd := part.nbytes & 7:
@@ -89,16 +88,16 @@ def chunks(pieces: Iterable[memoryview], offset: int = 0) -> Iterator[list[memor
 def pack(parts: Iterable[Array]) -> list[Array]:
     """The same payload with its runs of small parts joined, for sending many times."""
     packed: list[Array] = []
-    for small, run in itertools.groupby(parts, lambda part: part.nbytes < SMALL_BYTES):
+    for small, run in itertools.groupby(stretches(parts), lambda part: part.nbytes < SMALL_BYTES):
         arrays = list(run)
-        packed += [as_part(b"".join(pieces(arrays)))] if small else arrays
+        packed += [as_part(b"".join(pieces(arrays)))] if small and len(arrays) > 1 else arrays
     return packed
 
 
 def check_bases(layout: Layout, encodings: Encodings, bases: Mapping[Key, Array]) -> None:
     for slot, encoding in zip(layout.slots, encodings, strict=False):
         base = bases.get(slot.key)
-        if encoding != RAW and not (base and (base.dtype, base.shape) == (slot.dtype, slot.shape)):
+        if encoding != RAW and not (base and form(base) == (slot.dtype, slot.shape)):
             raise WireError(f"array {slot.key[1][:80]!r} refers to one that its task did not have")
 
 
@@ -109,29 +108,32 @@ def unpack(
     bases: Mapping[Key, Array] | None = None,
 ) -> list[Array]:
     """The arrays in a payload of uint8, without a copy. Differences are added as they are read."""
+    arrays: list[Array] = []
     if not encodings:
-        return [
-            Array.backed_by(_window(payload, start, nbytes, dtype), dtype, shape)
-            for _, dtype, shape, nbytes, start in layout.slots
-        ]
-    arrays, start = [], 0
+        for dtype, shapes, start in layout.stretches:
+            arrays += _window(payload, dtype, shapes, start)
+        return arrays
+    start = 0
     for slot, encoding in zip(layout.slots, encodings, strict=True):
         key, dtype, shape, _, _ = slot
         size = _size(slot, encoding)
         if encoding == RAW:
-            array = Array.backed_by(_window(payload, start, size, dtype), dtype, shape)
+            arrays += _window(payload, dtype, [shape], start)
         elif encoding == INT8:
-            step = Array.backed_by(_window(payload, start, size, "uint8"), "uint8", (size,))
-            array = int8.apply((bases or {})[key], step)
+            step = Array.backed_by(payload, "uint8", (size,), start)
+            arrays.append(int8.apply((bases or {})[key], step))
         else:
-            array = (bases or {})[key]
-        arrays.append(array)
+            arrays.append((bases or {})[key])
         start += padded(size)
     return arrays
 
 
-def _window(payload: Values | Reader, start: int, nbytes: int, name: str) -> Values | Reader:
+def _window(
+    payload: Values | Reader, name: str, shapes: list[tuple[int, ...]], start: int
+) -> list[Array]:
+    """Because of the padding, `start` is a whole number of values of any dtype."""
     dtype = numpy_dtype(name)
+    size = dtype.itemsize
     if isinstance(payload, np.ndarray):
-        return payload[start : start + nbytes].view(dtype)
-    return lambda a, b: payload(start + a * dtype.itemsize, start + b * dtype.itemsize).view(dtype)
+        return cut(payload.view(dtype), name, shapes, start // size)
+    return cut(lambda a, b: payload(a * size, b * size).view(dtype), name, shapes, start // size)

@@ -5,22 +5,16 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from proxgrid.app import Array, ArrayRecord, ConfigRecord, RecordDict
+from proxgrid.app.array import SMALL_BYTES, Form, form
 from proxgrid.wire import frames, int8, payload
 from proxgrid.wire.layout import Key, padded
-from proxgrid.wire.payload import INT8, RAW, SMALL_BYTES, UNCHANGED, Encodings
+from proxgrid.wire.payload import INT8, RAW, UNCHANGED, Encodings
 
 SHARED_BYTES = 16 << 20
 
 
-class Mark(NamedTuple):
-    """Enough of an array to know later that a node holds it."""
-
-    dtype: str
-    shape: tuple[int, ...]
-    digest: bytes
-
-
-Held = tuple[Mark, ...]
+Held = tuple[tuple[Form, bytes], ...]
+"""Enough of some arrays to know later that a node holds them: each one's form and digest."""
 
 
 class Version(NamedTuple):
@@ -67,7 +61,7 @@ class Parcel:
     _by_encodings: dict[Encodings, Delivery] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.marks = tuple([Mark(x.array.dtype, x.array.shape, x.digest) for x in self.versions])
+        self.marks = tuple([(form(x.array), x.digest) for x in self.versions])
 
     def for_node(self, held: Held) -> Delivery:
         if id(held) not in self._by_held:
@@ -77,14 +71,12 @@ class Parcel:
     def _plan(self, held: Held) -> Delivery:
         encodings = [RAW] * len(self.versions)
         parts: list[Array | None] = [version.array for version in self.versions]
-        for i, (had, mark, version) in enumerate(
-            zip(held, self.marks, self.versions, strict=False)
-        ):
-            if had.dtype != mark.dtype or had.shape != mark.shape:
+        for i, ((had, digest), version) in enumerate(zip(held, self.versions, strict=False)):
+            if had != form(version.array):
                 break
-            if had.digest == mark.digest:
+            if digest == version.digest:
                 encodings[i], parts[i] = UNCHANGED, None
-            elif had.digest == version.previous:
+            elif digest == version.previous:
                 encodings[i], parts[i] = INT8, version.step
         if (key := tuple(encodings)) not in self._by_encodings:
             self._by_encodings[key] = Delivery(key, list(filter(None, parts)))
@@ -112,7 +104,7 @@ class Compressor:
 
     def _next(self, key: Key, array: Array) -> Version:
         version, last = exact(array), self._copies.get(key)
-        if last is None or (last.array.dtype, last.array.shape) != (array.dtype, array.shape):
+        if last is None or form(last.array) != form(array):
             return version
         if last.source == version.source:
             return last

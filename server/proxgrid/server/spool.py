@@ -12,8 +12,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from proxgrid.app.array import Values
-from proxgrid.wire.payload import SMALL_BYTES
+from proxgrid.app.array import SMALL_BYTES, Values
 
 MEMORY_BYTES = 256 << 20
 """For the replies, and for gRPC's buffers of the nodes that are sending them."""

@@ -30,7 +30,8 @@ _FROM_ARRAY: dict[str, Callable[[Array], object]] = {
 
 
 def capture(owner: object) -> RecordDict:
-    arrays, kept, lost = ArrayRecord(), {}, []
+    arrays: dict[str, Array] = {}
+    kept, lost = {}, []
     for name, value in vars(owner).items():
         # Functions are given again when the app builds the strategy. A module also has weights.
         if name == "_phase" or (callable(value) and not hasattr(value, "state_dict")):
@@ -42,8 +43,8 @@ def capture(owner: object) -> RecordDict:
             lost.append(name)
             for index in range(before, len(arrays)):
                 del arrays[str(index)]
-    attributes = ConfigRecord({"kept": json.dumps(kept), "lost": ", ".join(lost)})
-    return RecordDict.unchecked({"attributes": attributes, "arrays": arrays})
+    attributes = ConfigRecord.unchecked({"kept": json.dumps(kept), "lost": ", ".join(lost)})
+    return RecordDict.unchecked({"attributes": attributes, "arrays": ArrayRecord.unchecked(arrays)})
 
 
 def restore(owner: object, state: RecordDict) -> None:
@@ -67,7 +68,7 @@ def warn_of_losses(owner: object, state: RecordDict) -> None:
         )
 
 
-def _encode(value: Any, arrays: ArrayRecord) -> object:
+def _encode(value: Any, arrays: dict[str, Array]) -> object:
     kind = type(value)
     if kind in _PLAIN:
         return value
@@ -86,7 +87,7 @@ def _encode(value: Any, arrays: ArrayRecord) -> object:
     else:
         raise TypeError(f"a {kind.__name__} cannot be kept")
     key = str(len(arrays))
-    arrays[key] = value
+    arrays[key] = value if kind is Array else Array(value)
     return [name, key]
 
 

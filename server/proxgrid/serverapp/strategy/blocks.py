@@ -10,9 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from proxgrid.app import Array, ArrayRecord
-from proxgrid.app.array import Values
+from proxgrid.app.array import Values, cut
 from proxgrid.app.dtypes import PACKED, dtype_name, is_float, numpy_dtype
 from proxgrid.app.errors import ProxgridError
+from proxgrid.app.stretches import joined
 
 BLOCK_VALUES = 1 << 17
 STACK_VALUES = 1 << 19
@@ -44,11 +45,7 @@ class Block(NamedTuple):
         if len(self.names) == 1:
             values = model[self.names[0]].read(self.start, self.stop)
         else:
-            parts = [model[name].read() for name in self.names]
-            try:
-                values = np.concatenate(parts)
-            except TypeError:  # no common dtype, as with float16 and bfloat16
-                values = np.concatenate(parts, dtype=np.float64, casting="unsafe")
+            values = joined(map(model.__getitem__, self.names))
         if self.dtype == "complex64":
             return values.astype(np.complex64, copy=False).view(np.float32)
         return values
@@ -82,7 +79,7 @@ def allocate(
     like: Model, size: int = BLOCK_VALUES, retype: Callable[[str], str] = str
 ) -> tuple[ArrayRecord, dict[Block, Values]]:
     """A blank model with the names and shapes of `like`, and where to write each of its blocks."""
-    arrays, places = {}, {}
+    arrays, places = dict(like.items()), {}
     left: dict[str, int] = defaultdict(int)
     for array in like.values():
         left[array.dtype] += array.size
@@ -90,19 +87,17 @@ def allocate(
     for block in blocks(like, size):
         if block.start == 0:
             kind, dtype = block.dtype, retype(block.dtype)
-            count = sum([like[name].size for name in block.names])
+            members = [like[name] for name in block.names]
+            count = sum([array.size for array in members])
             if kind not in spare or spare[kind].size < count:
                 spare[kind] = np.empty(max(count, min(left[kind], SLAB_VALUES)), numpy_dtype(dtype))
-            whole, spare[kind], start = spare[kind][:count], spare[kind][count:], 0
+            whole, spare[kind] = spare[kind][:count], spare[kind][count:]
             left[kind] -= count
-            for name in block.names:
-                array = like[name]
-                flat = whole[start : start + array.size]
-                arrays[name] = Array.backed_by(flat, dtype, array.shape)
-                start += array.size
+            made = cut(whole, dtype, [array.shape for array in members])
+            arrays.update(zip(block.names, made, strict=True))
         place = whole[block.start : block.stop]
         places[block] = place.view(np.float32) if dtype == "complex64" else place
-    return ArrayRecord.unchecked({name: arrays[name] for name in like}), places
+    return ArrayRecord.unchecked(arrays), places
 
 
 def assemble(

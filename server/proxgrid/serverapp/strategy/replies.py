@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from proxgrid.app import ArrayRecord, Message, MetricRecord, RecordDict
+from proxgrid.app.array import Form, form
 from proxgrid.app.dtypes import PACKED, numpy_dtype
 from proxgrid.serverapp.strategy.blocks import Block, blocks, round_into, spoilt
 
@@ -71,20 +72,13 @@ def well_shaped(
             reject(reply, f"its reply has no ArrayRecord named {key!r}")
     if not updates:
         return ArrayRecord(), []
-    shapes = [_shapes(update.arrays) for update in updates]
     if sent is None:
-        kinds = [frozenset(shape.items()) for shape in shapes]
+        kinds = [frozenset((k, x.shape) for k, x in update.arrays.items()) for update in updates]
         sent = updates[kinds.index(Counter(kinds).most_common(1)[0][0])].arrays
-    wanted, kept = _shapes(sent), []
-    for update, found in zip(updates, shapes, strict=True):
-        if found != wanted:
-            reject(update.message, _difference(wanted, found))
-        elif odd := [
-            f"its array {name!r} has dtype {array.dtype}, not {sent[name].dtype}"
-            for name, array in update.arrays.items()
-            if array.dtype in _NOT_REAL and array.dtype != sent[name].dtype
-        ]:
-            reject(update.message, odd[0])
+    wanted, kept = _forms(sent), []
+    for update in updates:
+        if (found := _forms(update.arrays)) != wanted and (reason := _misfit(wanted, found)):
+            reject(update.message, reason)
         else:
             kept.append(update)
     return sent, kept
@@ -117,14 +111,19 @@ def finite(
     return kept
 
 
-def _shapes(arrays: ArrayRecord) -> dict[str, tuple[int, ...]]:
-    return {name: array.shape for name, array in arrays.items()}
+def _forms(arrays: ArrayRecord) -> dict[str, Form]:
+    return dict(zip(arrays, map(form, arrays.values()), strict=True))
 
 
-def _difference(wanted: dict[str, tuple[int, ...]], found: dict[str, tuple[int, ...]]) -> str:
-    for name, shape in wanted.items():
+def _misfit(wanted: dict[str, Form], found: dict[str, Form]) -> str | None:
+    for name, (_, shape) in wanted.items():
         if name not in found:
             return f"its reply lacks the array {name!r}"
-        if found[name] != shape:
-            return f"its array {name!r} has shape {found[name]}, not {shape}"
-    return f"its array {next(name for name in found if name not in wanted)!r} is not in the model"
+        if found[name][1] != shape:
+            return f"its array {name!r} has shape {found[name][1]}, not {shape}"
+    for name, (dtype, _) in found.items():
+        if name not in wanted:
+            return f"its array {name!r} is not in the model"
+        if dtype in _NOT_REAL and dtype != wanted[name][0]:
+            return f"its array {name!r} has dtype {dtype}, not {wanted[name][0]}"
+    return None

@@ -1,0 +1,66 @@
+"""Arrays that lie end to end in memory, handled as one: for small ones, each call is the cost."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from proxgrid.app.array import SMALL_BYTES, Array, Values, cut
+from proxgrid.app.dtypes import NATIVE
+
+_NATIVE_NAMES = {np.dtype(name): name for name in NATIVE}
+
+
+def stretches(arrays: Iterable[Array]) -> list[Array]:
+    """The same values in fewer arrays: those that follow each other in a source become one.
+
+    A stretch ends where a payload would have padding, so they make the same payload too.
+    """
+    firsts: list[Array] = []
+    sizes, source, stop = [], None, None
+    for array in arrays:
+        if array._start != stop or array._source is not source:
+            firsts.append(array)
+            sizes.append(array.size)
+            source = array._source
+        else:
+            sizes[-1] += array.size
+        stop = None if array.nbytes & 7 else array._start + array.size
+    return [
+        x if size == x.size else Array.backed_by(x._source, x._dtype, (size,), x._start)
+        for x, size in zip(firsts, sizes, strict=True)
+    ]
+
+
+def joined(arrays: Iterable[Array]) -> Values:
+    """Their values end to end, on the terms of `Array.read`."""
+    parts = [array.read() for array in stretches(arrays)]
+    try:
+        return np.concatenate(parts) if len(parts) > 1 else parts[0]
+    except TypeError:  # no common dtype, as with float16 and bfloat16
+        return np.concatenate(parts, dtype=np.float64, casting="unsafe")
+
+
+def copy_small(values: Iterable[Any]) -> Iterator[Any]:
+    """The same values, with small NumPy arrays as Arrays that were copied a stretch at a time.
+
+    An Array keeps its whole stretch in memory, so each has under twice SMALL_BYTES.
+    """
+    filled = 0
+
+    def stretch_of(value: Any) -> tuple[str | None, int]:
+        nonlocal filled
+        if type(value) is not np.ndarray or value.nbytes >= SMALL_BYTES:
+            return None, 0
+        filled += value.nbytes
+        return _NATIVE_NAMES.get(value.dtype), filled // SMALL_BYTES
+
+    for (dtype, _), group in itertools.groupby(values, stretch_of):
+        if dtype:
+            small = list(group)
+            yield from cut(
+                np.concatenate(small, None, dtype=dtype), dtype, [x.shape for x in small]
+            )
+        else:
+            yield from group
