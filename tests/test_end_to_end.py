@@ -246,7 +246,7 @@ def test_drift_is_the_distance_over_the_floating_point_arrays_that_moved(lab):
     "given, spins",
     [({}, "1000"), ({"GOMP_SPINCOUNT": "5"}, "5"), ({"OMP_WAIT_POLICY": "ACTIVE"}, "None")],
 )
-def test_only_the_daemon_waits_its_turn_and_the_owners_openmp_settings_stand(lab, given, spins):
+def test_no_app_waits_its_turn_and_the_owners_openmp_settings_stand(lab, given, spins):
     lab.environment = {k: x for k, x in lab.environment.items() if "OMP_" not in k}
     lab.app(
         train="""
@@ -255,12 +255,18 @@ def test_only_the_daemon_waits_its_turn_and_the_owners_openmp_settings_stand(lab
         policies = [os.sched_getscheduler(pid) for pid in (os.getppid(), 0)]
         mark(f"{policies} {os.environ.get('GOMP_SPINCOUNT')}")
         """,
+        after="""
+        threads = {os.sched_getscheduler(x.native_id) for x in threading.enumerate()}
+        mark(f"{os.SCHED_BATCH in threads} {os.sched_getscheduler(0)}")
+        """,
+        top="import threading",
         nodes=1,
         rounds=2,
     )
     lab.client("a", env=given)
     lab.server().ends()
-    assert lab.events[-1] == f"{[os.SCHED_BATCH, os.SCHED_OTHER]} {spins}"
+    assert lab.events[-2] == f"{[os.SCHED_BATCH, os.SCHED_OTHER]} {spins}"
+    assert lab.events[-1] == f"True {os.SCHED_OTHER}"
 
 
 def test_hundreds_of_nodes_share_a_few_workers_each_with_its_own_context(lab):

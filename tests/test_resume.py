@@ -152,6 +152,22 @@ def test_a_disk_that_fills_up_stops_the_run_clearly_and_it_resumes(lab):
     assert (lab.model()["0"] == 6).all() and len(lab.history()) == 6
 
 
+def test_a_round_is_committed_although_no_task_follows_it(lab):
+    pausing = """
+        class Pausing(FedProx):
+            def configure_train(self, server_round, arrays, config, grid):
+                if server_round == 2:
+                    wait_for("go")
+                return super().configure_train(server_round, arrays, config, grid)
+
+        strategy = Pausing(**settings)
+    """
+    lab.app(main=pausing, nodes=1)
+    lab.run(nodes=1)
+    lab.commits(1)
+    assert lab.events == ["0 trains 1"] and len(lab.history()) == 1
+
+
 def test_a_failed_run_resumes_only_when_asked(lab):
     lab.app(main="options['on_round'] = lambda r, _: r.number == 2 and first_time('x') and 1 / 0")
     lab.run().ends(1)

@@ -4,10 +4,10 @@ import asyncio
 import logging
 import os
 import time
+from collections.abc import Mapping
 from pathlib import Path
 
 from proxgrid.app.errors import ProxgridError
-from proxgrid.client.scheduling import worker_environment
 from proxgrid.client.supervisor import Supervisor
 from proxgrid.project import bundle
 from proxgrid.project.project import read_project
@@ -30,7 +30,7 @@ class Apps:
         self._lock = asyncio.Lock()
         # The app has no use for the invitation.
         environment = {k: x for k, x in os.environ.items() if not k.startswith("PROXGRID_JOIN")}
-        environment = worker_environment(environment, workers)
+        environment = _without_spinning(environment, workers)
         self.supervisors = [Supervisor(environment) for _ in range(workers)]
 
     @property
@@ -91,3 +91,13 @@ class Apps:
         else:
             self._on_disk = welcome.app_digest
             log.info("Took the server's app: %d files", len(welcome.app))
+
+
+def _without_spinning(given: Mapping[str, str], workers: int) -> dict[str, str]:
+    """Idle threads that spin starve other workers. Their number, which results depend on, stays."""
+    if workers > 1:
+        return {"OMP_WAIT_POLICY": "PASSIVE", **given}
+    if "OMP_WAIT_POLICY" in given:
+        return dict(given)
+    # Another client may run here. This bridges the gap between two of torch's operations.
+    return {"GOMP_SPINCOUNT": "1000", **given}

@@ -10,12 +10,12 @@ from typing import Any
 
 from proxgrid.app import UserConfig
 from proxgrid.app.errors import ProxgridError
+from proxgrid.app.process import wait_for_turns
 from proxgrid.client.apps import Apps
 from proxgrid.client.connection import Connection, Target
 from proxgrid.client.identity import node_folder
 from proxgrid.client.node import Node
 from proxgrid.client.reporter import Reporter
-from proxgrid.client.scheduling import wait_for_turns
 from proxgrid.wire.loop import new_event_loop
 
 log = logging.getLogger("proxgrid")

@@ -9,8 +9,8 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from proxgrid.app.process import wait_for_turns
 from proxgrid.client.orders import HEAD_BYTES, Order
-from proxgrid.client.scheduling import wait_for_turns
 
 _MAIN = "from proxgrid.client.worker import main; main()"
 

@@ -1,10 +1,16 @@
 """How each of proxgrid's processes sets itself up."""
 
+import contextlib
 import ctypes
 import logging
 import os
 import sys
 import time
+
+_ours_to_choose = False
+with contextlib.suppress(OSError):  # A sandbox may forbid either call.
+    if sys.platform == "linux":
+        _ours_to_choose = os.sched_getscheduler(0) == os.SCHED_OTHER
 
 
 def printable(text: str) -> str:
@@ -47,6 +53,18 @@ def keep_freed_memory() -> None:
         trim_threshold, mmap_max, arena_max = -1, -4, -8
         for option, value in ((mmap_max, 0), (trim_threshold, -1), (arena_max, 1)):
             libc.mallopt(option, value)
+
+
+def wait_for_turns(waits: bool) -> None:
+    """Whether this thread, and those it starts, let others finish their turn when they wake.
+
+    A message wakes three threads of a daemon in a row. Each would stop a training step, or
+    another daemon in mid-broadcast. Their share of the processor is the same.
+    """
+    if sys.platform == "linux" and _ours_to_choose:
+        policy = os.SCHED_BATCH if waits else os.SCHED_OTHER
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, policy, os.sched_param(0))
 
 
 def prepare_daemon() -> None:

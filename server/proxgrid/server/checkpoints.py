@@ -1,6 +1,7 @@
 """Rounds that last: history lines and checkpoints, written while the next round runs.
 
 - A checkpoint's rename is the commit. A resumed run cuts the history back to its round.
+- Writing begins when the next tasks have left, which it would hold up, or at the service's tick.
 - A commit waits for the one before it, so a kill costs two rounds at most.
 - The newest two checkpoints of a stage are kept, with the newest whose round had a usable reply,
   and the newest that is known to be on the disk itself. One is flushed there every SYNC_SECONDS,
@@ -10,6 +11,7 @@
 import logging
 import os
 import shutil
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -20,6 +22,7 @@ from pathlib import Path
 import orjson
 
 from proxgrid.app import ConfigRecord, RecordDict
+from proxgrid.app.array import SMALL_BYTES
 from proxgrid.app.errors import ProxgridError
 from proxgrid.project.state import sync
 from proxgrid.server import history
@@ -28,7 +31,6 @@ from proxgrid.server.run_folder import storing
 from proxgrid.serverapp.round import Restored, Round
 from proxgrid.wire import recordfile
 from proxgrid.wire.limits import WireError
-from proxgrid.wire.payload import SMALL_BYTES
 
 log = logging.getLogger("proxgrid")
 
@@ -63,6 +65,8 @@ class Checkpoints:
         self._recover()
         self._history = self._history_path.open("ab", buffering=0)
         self._writer = ThreadPoolExecutor(1, "checkpoints")
+        self._beginning = threading.Lock()
+        self._due: tuple[Entry, RecordDict] | None = None
         self._writing: Future[None] | None = None
 
     def restore(self, stage: int) -> Restored | None:
@@ -85,10 +89,17 @@ class Checkpoints:
         stage, number = entry["stage"], entry["round"]
         new = Checkpoint(self._path(stage, number), stage, number, node_states, not entry["note"])
         self._kept = [*self._kept, new]
-        self._writing = self._writer.submit(self._write, entry, state)
+        self._due = entry, state
+
+    def begin(self) -> None:
+        """Start on the last commit, if it is still to do. Any thread may call this."""
+        with self._beginning:
+            if self._due:
+                self._writing, self._due = self._writer.submit(self._write, *self._due), None
 
     def wait(self) -> None:
         """Until the last commit is done."""
+        self.begin()
         writing, self._writing = self._writing, None
         if writing and (error := writing.exception()):
             with storing(self._folder):
@@ -105,6 +116,7 @@ class Checkpoints:
                 self._sync(self._kept[-1])
 
     def close(self) -> None:
+        self.begin()
         self._writer.shutdown()
         self._history.close()
 

@@ -76,7 +76,7 @@ def serve(service: Service, job: Job, watch: Watch) -> Run:
     checkpoints = Checkpoints(run.folder)
     grid = LiveGrid(service, run, checkpoints, job.muster)
     live = Live(run.folder, service.roster, grid.position)
-    service.on_tick = live.tick
+    service.on_tick = [live.tick, checkpoints.begin]
     welcome = pb.Welcome(run_id=run.id, app_digest=bundle.digest(job.project, files))
     codec.encode_items(job.config, welcome.run_config)
     service.start(welcome, files, Spool(run.folder))

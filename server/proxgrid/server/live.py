@@ -33,8 +33,8 @@ class Live:
         self._last: dict[str, Any] = {}
         self._due = 0.0
 
-    def tick(self, now: float) -> None:
-        if now < self._due:
+    def tick(self) -> None:
+        if (now := time.monotonic()) < self._due:
             return
         self._due = now + SECONDS * (1 + len(self._roster.nodes) // 250)
         position, nodes = self._position, list(self._roster.nodes.values())

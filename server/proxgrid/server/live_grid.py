@@ -81,7 +81,7 @@ class LiveGrid(Grid):
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
         tasks = self._dispatcher.tasks(messages, lambda message: Batch(message.metadata.ttl))
         self._pushed.update({str(task.id): task for task in tasks})
-        self._submit([task.batch for task in tasks])
+        self._service.submit([task.batch for task in tasks], self._checkpoints.begin)
         return [str(task.id) for task in tasks]
 
     def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
@@ -96,13 +96,13 @@ class LiveGrid(Grid):
         timeout: float | None = None,
         wrap_up_at: float | None = None,
     ) -> list[Message]:
-        batch = Batch(math.inf, wrap_up_at, self._service.notify)
+        batch = Batch(math.inf, wrap_up_at, self._service.notify_soon)
         if not (tasks := self._dispatcher.tasks(messages, lambda _: batch)):
             return []
         ttl = max(task.metadata.ttl for task in tasks)
         batch.seconds = ttl if timeout is None else timeout
         self.position.phase, self.position.tasks = tasks[0].metadata.message_type, tasks
-        self._submit([batch])
+        self._service.submit([batch], self._checkpoints.begin)
         self._wait(lambda: not batch.tasks)
         self.position.phase, self.position.tasks = None, []
         return self._collect(tasks)
@@ -181,13 +181,6 @@ class LiveGrid(Grid):
         if self.position.needed and not self._round_nodes:
             self._round_start, self._round_clock = time.monotonic(), time.time()
         self.position.needed = None
-
-    def _submit(self, batches: list[Batch]) -> None:
-        def submit() -> None:
-            for batch in batches:
-                self._roster.submit(batch, time.monotonic())
-
-        self._service.call(submit)
 
     def _collect(self, tasks: list[Task]) -> list[Message]:
         replies = []

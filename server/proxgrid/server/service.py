@@ -1,6 +1,6 @@
 """The gRPC Grid service, on an event loop in a thread of its own.
 
-That thread alone changes the roster. Other threads hand it work through `call`.
+That thread alone changes the roster. Other threads hand it work through `submit`.
 """
 
 import asyncio
@@ -14,9 +14,10 @@ from typing import Any, TypeVar
 import grpc
 
 from proxgrid.app.errors import ProxgridError
+from proxgrid.app.process import wait_for_turns
 from proxgrid.project.bundle import Bundle
 from proxgrid.server.admission import Door, Refused
-from proxgrid.server.roster import Node, Roster
+from proxgrid.server.roster import Batch, Node, Roster
 from proxgrid.server.spool import Spool
 from proxgrid.server.stream import Call, Ending, Stream
 from proxgrid.v1 import grid_pb2 as pb
@@ -55,11 +56,12 @@ class Service:
         self.failure: BaseException | None = None
         self.end: pb.End | None = None
         self.last_join = -math.inf
-        self.on_tick: Callable[[float], object] = lambda now: None
+        self.on_tick: list[Callable[[], object]] = []
         self._door = door
         self._streams: dict[Node, Stream] = {}
         self._differing: set[str] = set()
         self._loop = new_event_loop()
+        self._loop.call_soon(wait_for_turns, True)
         self._thread = threading.Thread(target=self._loop.run_forever, name="grid", daemon=True)
         self._thread.start()
         self._ticker: asyncio.Task[None] | None = None
@@ -102,12 +104,23 @@ class Service:
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
 
-    def call(self, function: Callable[[], object]) -> None:
-        self._loop.call_soon_threadsafe(function)
+    def submit(self, batches: list[Batch], on_sent: Callable[[], object]) -> None:
+        """`on_sent` is called when each idle stream has begun to send its task."""
+
+        def submit() -> None:
+            for batch in batches:
+                self.roster.submit(batch, time.monotonic())
+            self._loop.call_soon(on_sent)
+
+        self._loop.call_soon_threadsafe(submit)
 
     def notify(self) -> None:
         with self.changed:
             self.changed.notify_all()
+
+    def notify_soon(self) -> None:
+        """From the service's thread: after the work at hand, for which it needs the GIL."""
+        self._loop.call_soon(self.notify)
 
     def fail(self, error: BaseException) -> None:
         """Make the server app's next wait on the Grid raise this."""
@@ -148,7 +161,8 @@ class Service:
                     beat_at = now + frames.PING_SECONDS / 2
                     for stream in self._streams.values():
                         stream.beat()
-                self.on_tick(now)
+                for function in self.on_tick:
+                    function()
         except Exception as error:
             self.fail(error)
 
