@@ -57,7 +57,7 @@ def client(
         raise click.UsageError("an invitation is for TLS, so it does not go with --insecure")
     from proxgrid.app.process import prepare_daemon
 
-    prepare_daemon()
+    prepare_daemon(client=True)
     from proxgrid.client.daemon import Client, run_client
     from proxgrid.client.identity import Identity, enrolled_names, node_folder
     from proxgrid.client.reporter import LoggingReporter

@@ -55,7 +55,7 @@ def local_host(plan: Plan, on_failure: Callable[[ProxgridError], object]) -> Ite
 def main() -> None:
     from proxgrid.app.process import prepare_daemon
 
-    prepare_daemon()
+    prepare_daemon(client=True)
     from proxgrid.client.connection import Target
     from proxgrid.client.daemon import Client, run_client
     from proxgrid.client.reporter import Reporter

@@ -67,8 +67,11 @@ def wait_for_turns(waits: bool) -> None:
             os.sched_setscheduler(0, policy, os.sched_param(0))
 
 
-def prepare_daemon() -> None:
+def prepare_daemon(*, client: bool = False) -> None:
     """Call this before importing gRPC."""
+    if client and sys.platform == "linux":
+        # The thread that waits for gRPC then reads the socket itself, as it did before gRPC 1.80.
+        os.environ.setdefault("GRPC_EXPERIMENTS", "-event_engine_client")
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     keep_freed_memory()
