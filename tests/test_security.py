@@ -99,6 +99,7 @@ def test_invitations_expire_run_out_and_give_no_taken_name(lab):
     assert "used up" in join(lab, "e", double).ends(1)
     assert "not a whole invitation" in join(lab, "f", double[:-9]).ends(1)
     assert "has not joined a server" in lab.client("g", tls=True).ends(1)
+    assert "--name of a node that has: a" in lab.client("g", "--state", "state-a", tls=True).ends(1)
 
 
 def test_a_stranger_gets_nothing_and_cannot_pose_as_a_node(lab, peer):

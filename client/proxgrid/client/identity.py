@@ -48,9 +48,11 @@ class Identity:
             if not offered.items() <= server.items():
                 server = {**offered, "address": invitation.address}
         if not server:
+            others = ", ".join(enrolled_names(state := self._path.parents[2]))
             raise ProxgridError(
-                f"{self._stored['name']} has not joined a server from {self._path.parents[2]}: "
+                f"{self._stored['name']} has not joined a server from {state}: "
                 f"give --join with what `proxgrid invite` prints there, or --insecure on both sides"
+                + (f", or the --name of a node that has: {others}" if others else "")
             )
         self._server = server | ({"address": address} if address else {})
         return Target(

@@ -27,7 +27,8 @@ def main() -> None:
     orders, answers = open(os.dup(0), "rb"), open(os.dup(1), "wb")  # noqa: SIM115
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
-    threading.Thread(target=_end_with, args=[int(daemon)], daemon=True).start()
+    ending = threading.Thread(target=_end_with, args=[int(daemon)], daemon=True)
+    ending.start()
     faulthandler.enable()
     keep_freed_memory()
     log_to_terminal()
@@ -41,12 +42,15 @@ def main() -> None:
         answers.flush()
         return
     said = None
-    while True:
-        answers.write(dumps(said))
-        answers.flush()
-        if not (head := orders.read(HEAD_BYTES)):
-            return
-        said = tuple(handler.handle(Order.loads(orders.read(int.from_bytes(head)))))
+    try:
+        while True:
+            answers.write(dumps(said))
+            answers.flush()
+            if not (head := orders.read(HEAD_BYTES)):
+                return
+            said = tuple(handler.handle(Order.loads(orders.read(int.from_bytes(head)))))
+    except ConnectionError:  # The daemon has died.
+        ending.join()
 
 
 def _end_with(daemon: int) -> None:
