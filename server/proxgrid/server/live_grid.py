@@ -15,7 +15,7 @@ from proxgrid.server.dispatch import Dispatcher
 from proxgrid.server.history import Entry
 from proxgrid.server.live import Position
 from proxgrid.server.roster import Batch, Task, node_id
-from proxgrid.server.run_folder import Run
+from proxgrid.server.run_folder import Run, check_names
 from proxgrid.server.service import Service
 from proxgrid.serverapp import Grid, Round
 from proxgrid.serverapp.round import Restored
@@ -123,6 +123,7 @@ class LiveGrid(Grid):
         self._round_start, self._round_clock = time.monotonic(), time.time()
 
     def commit_round(self, record: Round, state: RecordDict) -> None:
+        check_names(state["model"])
         for node in self._round_nodes if record.rejected else ():
             phase = node["phase"].partition(".")[0]
             node["rejected"] = record.rejected.get((phase, node_id(node["name"])))

@@ -84,6 +84,7 @@ class Run:
     def save_model(self, name: str, model: ArrayRecord) -> None:
         import safetensors
 
+        check_names(model)
         values = {key: array.read() for key, array in model.items()}
         specs = {
             key: safetensors.TensorSpec(
@@ -101,6 +102,12 @@ class Run:
                 safetensors.serialize_file(specs, draft, order)
             except safetensors.SafetensorError as error:
                 raise OSError(str(error)) from None
+
+
+def check_names(model: ArrayRecord) -> None:
+    """safetensors writes an array of this name, and then cannot read the file."""
+    if "__metadata__" in model:
+        raise ProxgridError("rename the model's array '__metadata__': safetensors reserves that")
 
 
 def list_runs(state_folder: Path) -> list[Path]:
