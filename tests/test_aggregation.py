@@ -22,7 +22,7 @@ from proxgrid.serverapp.strategy import (
     MultiKrum,
     aggregate_metricrecords,
 )
-from proxgrid.serverapp.strategy.blocks import BLOCK_VALUES, round_into
+from proxgrid.serverapp.strategy.blocks import BLOCK_VALUES, assemble, round_into
 from standin import ROBUST, STRATEGIES, aggregate, content, model, reply, values
 
 NAN, INF = math.nan, math.inf
@@ -186,6 +186,12 @@ def test_a_reply_that_the_models_dtype_cannot_hold_is_left_out():
     assert values(arrays) == [1.0]
     assert "infinity" in rejected[1]
     assert "dtype complex64, not float32" in rejected[2]
+
+
+def test_a_block_of_several_arrays_is_a_copy():
+    sent = ArrayRecord([np.zeros(2), np.zeros(2)])
+    moved = assemble(sent, lambda block: np.add(values := block.read(sent), 1, out=values))
+    assert moved == ArrayRecord([np.ones(2)] * 2) and sent == ArrayRecord([np.zeros(2)] * 2)
 
 
 def test_packed_arrays_pass_unchanged_but_cannot_be_averaged():

@@ -269,6 +269,37 @@ def test_no_app_waits_its_turn_and_the_owners_openmp_settings_stand(lab, given, 
     assert lab.events[-1] == f"True {os.SCHED_OTHER}"
 
 
+def test_an_app_gets_the_owners_grpc_settings_and_not_the_daemons(lab):
+    lab.environment = {k: x for k, x in lab.environment.items() if not k.startswith("GRPC_")}
+    lab.app(train="mark([k for k in os.environ if k.startswith('GRPC_')])", nodes=1, rounds=1)
+    lab.client("a", env={"GRPC_VERBOSITY": "NONE"})
+    lab.server().ends()
+    assert lab.events[-1] == "['GRPC_VERBOSITY']"
+
+
+def test_a_name_that_safetensors_reserves_is_refused_before_any_training(lab):
+    lab.app(main="model['__metadata__'] = model['0']", nodes=1)
+    assert "rename the model's array '__metadata__'" in lab.run(nodes=1).ends(1)
+    assert not lab.events and not list(lab.state.rglob("*.safetensors"))
+
+
+def test_a_worker_that_outlives_its_daemon_ends_without_a_traceback(lab):
+    orphan = """
+        daemon = os.getppid()
+        mark("busy")
+        while os.getppid() == daemon:
+            time.sleep(0.001)
+    """
+    lab.app(train=orphan, nodes=1)
+    lab.server()
+    client = lab.client("a")
+    lab.sees("busy")
+    family = client.family()
+    client.kill()
+    until(lambda: not alive(family))
+    assert "Traceback" not in client.output
+
+
 def test_hundreds_of_nodes_share_a_few_workers_each_with_its_own_context(lab):
     lab.app(
         train="""

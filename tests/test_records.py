@@ -3,6 +3,7 @@
 import copy
 import pickle
 import tracemalloc
+from collections import UserDict
 
 import numpy as np
 import pytest
@@ -155,6 +156,17 @@ def test_one_array_that_is_kept_or_pickled_does_not_take_its_record_along():
     tracemalloc.stop()
     assert held < 500_000, "of 8 MB"
     assert kept == Array(np.full(1000, 500)) and len(pickle.dumps(kept)) < 9000
+
+
+def test_a_mapping_may_give_each_array_in_the_same_buffer():
+    class Lazy(UserDict):
+        buffer = np.zeros(1)
+
+        def __getitem__(self, key):
+            self.buffer[0] = self.data[key]
+            return self.buffer
+
+    assert ArrayRecord(Lazy(a=1, b=2)).to_numpy_ndarrays() == [1, 2]
 
 
 def test_keep_input_false_empties_the_source():

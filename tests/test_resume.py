@@ -152,6 +152,28 @@ def test_a_disk_that_fills_up_stops_the_run_clearly_and_it_resumes(lab):
     assert (lab.model()["0"] == 6).all() and len(lab.history()) == 6
 
 
+def test_a_checkpoint_has_none_of_what_the_next_round_does_to_a_list(lab):
+    counting = """
+        class Counting(FedProx):
+            kept = ConfigRecord({"rounds": [0]})
+
+            def configure_train(self, server_round, arrays, config, grid):
+                self.kept["rounds"].append(server_round)
+                return super().configure_train(server_round, arrays, config, grid)
+
+            def state_dict(self):
+                return RecordDict({"kept": self.kept})
+
+            def load_state_dict(self, state):
+                self.kept = state["kept"]
+
+        strategy = Counting(**settings)
+    """
+    interrupt(lab, main=counting, after="mark(strategy.kept['rounds'])")
+    lab.server().ends()
+    assert lab.events[-1] == "[0, 1, 2, 3, 4, 5, 6]"
+
+
 def test_a_round_is_committed_although_no_task_follows_it(lab):
     pausing = """
         class Pausing(FedProx):

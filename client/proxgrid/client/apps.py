@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from proxgrid.app.errors import ProxgridError
+from proxgrid.app.process import own_variables
 from proxgrid.client.supervisor import Supervisor
 from proxgrid.project import bundle
 from proxgrid.project.project import read_project
@@ -29,7 +30,11 @@ class Apps:
         self._run_id = 0
         self._lock = asyncio.Lock()
         # The app has no use for the invitation.
-        environment = {k: x for k, x in os.environ.items() if not k.startswith("PROXGRID_JOIN")}
+        environment = {
+            name: value
+            for name, value in os.environ.items()
+            if not name.startswith("PROXGRID_JOIN") and name not in own_variables
+        }
         environment = _without_spinning(environment, workers)
         self.supervisors = [Supervisor(environment) for _ in range(workers)]
 

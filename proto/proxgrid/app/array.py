@@ -47,7 +47,7 @@ class Array:
 
     _shape: tuple[int, ...]
     _source: Values | Reader
-    """Flat. It may hold other arrays too, and this one from `_start` on."""
+    """Flat, and of this dtype. It may hold other arrays too, and this one from `_start` on."""
 
     def __init__(
         self,
@@ -122,7 +122,7 @@ class Array:
         return bits.view(getattr(torch, self._dtype))
 
     def read(self, start: int = 0, stop: int = sys.maxsize) -> Values:
-        """A flat range of the values, to be looked at now: neither write to it nor keep it."""
+        """A flat range, by indices from 0 up, to look at now: neither write to it nor keep it."""
         source, first = self._source, self._start
         stop = stop if stop < self.size else self.size
         if isinstance(source, np.ndarray):

@@ -39,7 +39,10 @@ class Error:
 
 @dataclass(slots=True)
 class Metadata:
-    """The Grid sets the ids when it sends a message. Node 0 is the server."""
+    """The Grid sets the ids when it sends a message. Node 0 is the server.
+
+    The fields are in the order of message.proto's, which the codec relies on.
+    """
 
     run_id: int = 0
     message_id: str = ""

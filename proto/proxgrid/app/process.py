@@ -7,6 +7,9 @@ import os
 import sys
 import time
 
+own_variables: set[str] = set()
+"""Those that `prepare_daemon` has set, for this process's gRPC and not for an app's."""
+
 _ours_to_choose = False
 with contextlib.suppress(OSError):  # A sandbox may forbid either call.
     if sys.platform == "linux":
@@ -69,11 +72,13 @@ def wait_for_turns(waits: bool) -> None:
 
 def prepare_daemon(*, client: bool = False) -> None:
     """Call this before importing gRPC."""
+    settings = {"GRPC_VERBOSITY": "NONE", "GRPC_ENABLE_FORK_SUPPORT": "0"}
     if client and sys.platform == "linux":
         # The thread that waits for gRPC then reads the socket itself, as it did before gRPC 1.80.
-        os.environ.setdefault("GRPC_EXPERIMENTS", "-event_engine_client")
-    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+        settings["GRPC_EXPERIMENTS"] = "-event_engine_client"
+    for name in settings.keys() - os.environ.keys():
+        os.environ[name] = settings[name]
+        own_variables.add(name)
     keep_freed_memory()
     log_to_terminal()
     if sys.platform != "win32":

@@ -113,7 +113,9 @@ class ArrayRecord(Record[Array]):
         source = given[0] if given else {}
         named = _by_name(source)
         super().__init__()
-        for name, value in zip(named, copy_small(named.values()), strict=True):
+        # Another kind of mapping may load each array as it is asked for.
+        values = copy_small(named.values()) if isinstance(named, dict) else named.values()
+        for name, value in zip(named, values, strict=True):
             self[name] = value
         if not keep_input and isinstance(source, list | dict):
             source.clear()

@@ -1,7 +1,6 @@
 """Arrays that lie end to end in memory, handled as one: for small ones, each call is the cost."""
 
-import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -42,25 +41,25 @@ def joined(arrays: Iterable[Array]) -> Values:
         return np.concatenate(parts, dtype=np.float64, casting="unsafe")
 
 
-def copy_small(values: Iterable[Any]) -> Iterator[Any]:
+def copy_small(values: Iterable[Any]) -> list[Any]:
     """The same values, with small NumPy arrays as Arrays that were copied a stretch at a time.
 
-    An Array keeps its whole stretch in memory, so each has under twice SMALL_BYTES.
+    An Array keeps its whole stretch in memory, so none has more than SMALL_BYTES.
     """
-    filled = 0
-
-    def stretch_of(value: Any) -> tuple[str | None, int]:
-        nonlocal filled
-        if type(value) is not np.ndarray or value.nbytes >= SMALL_BYTES:
-            return None, 0
-        filled += value.nbytes
-        return _NATIVE_NAMES.get(value.dtype), filled // SMALL_BYTES
-
-    for (dtype, _), group in itertools.groupby(values, stretch_of):
+    groups: list[tuple[str | None, list[Any]]] = []
+    room = 0
+    for value in values:
+        small = type(value) is np.ndarray and value.nbytes < SMALL_BYTES
+        dtype, nbytes = (_NATIVE_NAMES.get(value.dtype), value.nbytes) if small else (None, 0)
+        if not groups or dtype != groups[-1][0] or nbytes > room:
+            groups.append((dtype, []))
+            room = SMALL_BYTES
+        groups[-1][1].append(value)
+        room -= nbytes
+    copied: list[Any] = []
+    for dtype, group in groups:
         if dtype:
-            small = list(group)
-            yield from cut(
-                np.concatenate(small, None, dtype=dtype), dtype, [x.shape for x in small]
-            )
+            copied += cut(np.concatenate(group, None, dtype=dtype), dtype, [x.shape for x in group])
         else:
-            yield from group
+            copied += group
+    return copied

@@ -27,7 +27,6 @@ _SCALARS = {float: "real", int: "integer", bool: "flag", str: "text", bytes: "bl
 _LISTS = frozenset(f"{field}s" for field in _SCALARS.values())
 _METRICS = frozenset(["real", "integer", "large_integer", "reals", "integers"])
 _METADATA = [field.name for field in pb.Metadata.DESCRIPTOR.fields]
-"""In the order of the first fields of Metadata."""
 _metadata_values = operator.attrgetter(*_METADATA)
 
 

@@ -26,6 +26,14 @@ class Slot(NamedTuple):
     """In a payload whose arrays are all raw."""
 
 
+class Series(NamedTuple):
+    """Slots of one dtype with no padding between them, which can share one view of a payload."""
+
+    dtype: str
+    shapes: list[tuple[int, ...]]
+    start: int
+
+
 class Layout:
     """Shared by all the messages that describe the same arrays: do not change it."""
 
@@ -47,13 +55,12 @@ class Layout:
         if self.size > limits.PAYLOAD_BYTES:
             raise WireError(f"a message has {self.size:,} bytes of arrays; the limit is 1 TiB")
         self.keys = [slot.key for slot in self.slots]
-        self.stretches: list[tuple[str, list[tuple[int, ...]], int]] = []
-        """The dtype, shapes and start of each series of arrays that have no padding between."""
+        self.series: list[Series] = []
         follows = None
         for _, dtype, shape, nbytes, start in self.slots:
             if (dtype, start) != follows:
-                self.stretches.append((dtype, [], start))
-            self.stretches[-1][1].append(shape)
+                self.series.append(Series(dtype, [], start))
+            self.series[-1].shapes.append(shape)
             follows = dtype, start + nbytes
 
 
@@ -65,7 +72,7 @@ def read_layout(records: pb.RecordDict) -> Layout:
     return _remembered(tuple(entries))
 
 
-@functools.lru_cache(maxsize=4)
+@functools.lru_cache(maxsize=16)
 def describe(
     record: str, names: tuple[str, ...], forms: tuple[Form, ...]
 ) -> tuple[bytes, list[Key]]:

@@ -110,7 +110,7 @@ def unpack(
     """The arrays in a payload of uint8, without a copy. Differences are added as they are read."""
     arrays: list[Array] = []
     if not encodings:
-        for dtype, shapes, start in layout.stretches:
+        for dtype, shapes, start in layout.series:
             arrays += _window(payload, dtype, shapes, start)
         return arrays
     start = 0

@@ -24,6 +24,7 @@ import orjson
 from proxgrid.app import ConfigRecord, RecordDict
 from proxgrid.app.array import SMALL_BYTES
 from proxgrid.app.errors import ProxgridError
+from proxgrid.app.process import wait_for_turns
 from proxgrid.project.state import sync
 from proxgrid.server import history
 from proxgrid.server.history import Entry
@@ -64,7 +65,7 @@ class Checkpoints:
         self._rounds: dict[int, list[Round]] = defaultdict(list)
         self._recover()
         self._history = self._history_path.open("ab", buffering=0)
-        self._writer = ThreadPoolExecutor(1, "checkpoints")
+        self._writer = ThreadPoolExecutor(1, "checkpoints", wait_for_turns, (True,))
         self._beginning = threading.Lock()
         self._due: tuple[Entry, RecordDict] | None = None
         self._writing: Future[None] | None = None
@@ -94,8 +95,9 @@ class Checkpoints:
     def begin(self) -> None:
         """Start on the last commit, if it is still to do. Any thread may call this."""
         with self._beginning:
-            if self._due:
-                self._writing, self._due = self._writer.submit(self._write, *self._due), None
+            due, self._due = self._due, None
+            if due:
+                self._writing = self._writer.submit(self._write, *due)
 
     def wait(self) -> None:
         """Until the last commit is done."""

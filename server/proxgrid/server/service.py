@@ -105,7 +105,7 @@ class Service:
         self._thread.join()
 
     def submit(self, batches: list[Batch], on_sent: Callable[[], object]) -> None:
-        """`on_sent` is called when each idle stream has begun to send its task."""
+        """`on_sent` is called once, after all the idle streams have begun to send their tasks."""
 
         def submit() -> None:
             for batch in batches:

@@ -46,6 +46,7 @@ class Block(NamedTuple):
             values = model[self.names[0]].read(self.start, self.stop)
         else:
             values = joined(map(model.__getitem__, self.names))
+            values = values if values.base is None else values.copy()
         if self.dtype == "complex64":
             return values.astype(np.complex64, copy=False).view(np.float32)
         return values
@@ -79,7 +80,7 @@ def allocate(
     like: Model, size: int = BLOCK_VALUES, retype: Callable[[str], str] = str
 ) -> tuple[ArrayRecord, dict[Block, Values]]:
     """A blank model with the names and shapes of `like`, and where to write each of its blocks."""
-    arrays, places = dict(like.items()), {}
+    arrays, places = dict(like.items()), {}  # Each is replaced, and keeps its place in the order.
     left: dict[str, int] = defaultdict(int)
     for array in like.values():
         left[array.dtype] += array.size

@@ -10,11 +10,12 @@ import logging
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from proxgrid.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from proxgrid.app.errors import ProxgridError
 from proxgrid.app.message import MU_KEY
+from proxgrid.app.records import AnyRecord
 from proxgrid.serverapp.grid import Grid
 from proxgrid.serverapp.round import Restored, Round
 from proxgrid.serverapp.strategy.best import Best
@@ -26,6 +27,12 @@ if TYPE_CHECKING:
 log = logging.getLogger("proxgrid")
 
 MAX_EMPTY_ROUNDS = 3
+_SNAPSHOTS: dict[str, Callable[[Any], AnyRecord]] = {
+    "arrays": ArrayRecord.copy,
+    "metrics": MetricRecord,
+    "config": ConfigRecord,
+}
+"""Copies that share no list, since a checkpoint is written after the next round has begun."""
 
 
 @dataclass(kw_only=True)
@@ -181,7 +188,7 @@ class Stage:
             if config:
                 state[phase] = ConfigRecord(config)
         for name, record in self.strategy.state_dict().items():
-            state[f"strategy/{name}"] = record.copy()
+            state[f"strategy/{name}"] = _SNAPSHOTS[record.record_kind](record)
         return state
 
     def _restore(self, restored: Restored) -> None:
