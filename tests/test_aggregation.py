@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from proxgrid.app import Array, ArrayRecord, Error, MetricRecord, RecordDict
-from proxgrid.app.dtypes import EXTENDED, NATIVE, PACKED, numpy_dtype
+from proxgrid.app.dtypes import EXTENDED, NATIVE, PACKED, numpy_dtype, widened
 from proxgrid.app.errors import ProxgridError
 from proxgrid.serverapp.strategy import (
     FedAdam,
@@ -384,3 +384,9 @@ def test_rounding_to_bfloat16_gives_the_bits_of_ml_dtypes_at_and_around_every_ti
         given = np.concatenate([x * by for x in near for by in (1, 1 - 2**-40, 1 + 2**-40, 1e40)])
         out = round_into(np.empty(given.size, ml_dtypes.bfloat16), given)
         assert out.tobytes() == given.astype(ml_dtypes.bfloat16).tobytes()
+
+
+def test_every_bfloat16_is_widened_to_the_value_that_ml_dtypes_gives():
+    every = np.arange(1 << 16, dtype=np.uint16).view(ml_dtypes.bfloat16)
+    assert np.array_equal(widened(every), every.astype(np.float32), equal_nan=True)
+    assert widened(every).dtype == np.float32 and widened(every.view(np.float16)).itemsize == 2

@@ -6,7 +6,7 @@ import numpy as np
 
 from proxgrid.app import Array
 from proxgrid.app.array import Values
-from proxgrid.app.dtypes import is_float
+from proxgrid.app.dtypes import is_float, widened
 from proxgrid.app.stretches import joined
 from proxgrid.wire.layout import Key
 
@@ -49,5 +49,5 @@ def _squared_distance(pairs: list[tuple[Array, Array]]) -> float:
 
 def _squares(ours: Values, theirs: Values) -> float:
     wide = np.float64 if ours.itemsize == 8 else np.float32
-    moved = ours.astype(wide, copy=False) - theirs.real.astype(wide, copy=False)
+    moved = widened(ours).astype(wide, copy=False) - widened(theirs).real.astype(wide, copy=False)
     return float(moved.dot(moved))

@@ -11,7 +11,7 @@ import numpy as np
 
 from proxgrid.app import Array, ArrayRecord
 from proxgrid.app.array import Values, cut
-from proxgrid.app.dtypes import PACKED, dtype_name, is_float, numpy_dtype
+from proxgrid.app.dtypes import PACKED, dtype_name, is_float, numpy_dtype, widened
 from proxgrid.app.errors import ProxgridError
 from proxgrid.app.stretches import joined
 
@@ -166,7 +166,7 @@ def _round_to_bfloat16(out: Values, values: Values) -> None:
 
 def spoilt(values: Values, block: Block, sent: Model | None) -> bool:
     """Whether there is NaN or infinity at a place where the sent model has none."""
-    finite = np.isfinite(values)
+    finite = np.isfinite(widened(values))
     if finite.all():
         return False
     return sent is None or bool((~finite & np.isfinite(block.read(sent))).any())
@@ -185,7 +185,7 @@ def mean(rows: Iterable[Values], weights: Sequence[float], dtype: str) -> Values
     # Scaling by a power of two loses nothing, and with a total below 1 the sum cannot overflow.
     exponent = math.frexp(max(weights))[1] + len(weights).bit_length()
     weights = [math.ldexp(weight, -exponent) for weight in weights]
-    pairs = zip(rows, weights, strict=True)
+    pairs = zip(map(widened, rows), weights, strict=True)
     first, weight = next(pairs)
     total: Values = first.astype(np.float64)
     total *= weight
