@@ -256,8 +256,9 @@ def test_no_app_waits_its_turn_and_the_owners_openmp_settings_stand(lab, given, 
         mark(f"{policies} {os.environ.get('GOMP_SPINCOUNT')}")
         """,
         after="""
-        threads = {os.sched_getscheduler(x.native_id) for x in threading.enumerate()}
-        mark(f"{os.SCHED_BATCH in threads} {os.sched_getscheduler(0)}")
+        ours = [x for x in threading.enumerate() if x.name in ("grid", "checkpoints_0")]
+        policies = [os.sched_getscheduler(x.native_id) for x in ours]
+        mark(f"{policies == [os.SCHED_BATCH] * 2} {os.sched_getscheduler(0)}")
         """,
         top="import threading",
         nodes=1,

@@ -6,9 +6,7 @@ from typing import Any
 import numpy as np
 
 from proxgrid.app.array import SMALL_BYTES, Array, Values, cut
-from proxgrid.app.dtypes import NATIVE
-
-_NATIVE_NAMES = {np.dtype(name): name for name in NATIVE}
+from proxgrid.app.dtypes import NATIVE, dtype_name
 
 
 def stretches(arrays: Iterable[Array]) -> list[Array]:
@@ -46,11 +44,11 @@ def copy_small(values: Iterable[Any]) -> list[Any]:
 
     An Array keeps its whole stretch in memory, so none has more than SMALL_BYTES.
     """
-    groups: list[tuple[str | None, list[Any]]] = []
+    groups: list[tuple[str, list[Any]]] = []
     room = 0
     for value in values:
         small = type(value) is np.ndarray and value.nbytes < SMALL_BYTES
-        dtype, nbytes = (_NATIVE_NAMES.get(value.dtype), value.nbytes) if small else (None, 0)
+        dtype, nbytes = (dtype_name(value.dtype), value.nbytes) if small else ("", 0)
         if not groups or dtype != groups[-1][0] or nbytes > room:
             groups.append((dtype, []))
             room = SMALL_BYTES
@@ -58,7 +56,7 @@ def copy_small(values: Iterable[Any]) -> list[Any]:
         room -= nbytes
     copied: list[Any] = []
     for dtype, group in groups:
-        if dtype:
+        if dtype in NATIVE:
             copied += cut(np.concatenate(group, None, dtype=dtype), dtype, [x.shape for x in group])
         else:
             copied += group

@@ -30,8 +30,7 @@ _FROM_ARRAY: dict[str, Callable[[Array], object]] = {
 
 
 def capture(owner: object) -> RecordDict:
-    arrays: dict[str, Array] = {}
-    kept, lost = {}, []
+    arrays, kept, lost = ArrayRecord(), {}, []
     for name, value in vars(owner).items():
         # Functions are given again when the app builds the strategy. A module also has weights.
         if name == "_phase" or (callable(value) and not hasattr(value, "state_dict")):
@@ -44,7 +43,7 @@ def capture(owner: object) -> RecordDict:
             for index in range(before, len(arrays)):
                 del arrays[str(index)]
     attributes = ConfigRecord.unchecked({"kept": json.dumps(kept), "lost": ", ".join(lost)})
-    return RecordDict.unchecked({"attributes": attributes, "arrays": ArrayRecord.unchecked(arrays)})
+    return RecordDict.unchecked({"attributes": attributes, "arrays": arrays})
 
 
 def restore(owner: object, state: RecordDict) -> None:
@@ -68,7 +67,7 @@ def warn_of_losses(owner: object, state: RecordDict) -> None:
         )
 
 
-def _encode(value: Any, arrays: dict[str, Array]) -> object:
+def _encode(value: Any, arrays: ArrayRecord) -> object:
     kind = type(value)
     if kind in _PLAIN:
         return value
@@ -87,7 +86,7 @@ def _encode(value: Any, arrays: dict[str, Array]) -> object:
     else:
         raise TypeError(f"a {kind.__name__} cannot be kept")
     key = str(len(arrays))
-    arrays[key] = value if kind is Array else Array(value)
+    arrays[key] = value
     return [name, key]
 
 
