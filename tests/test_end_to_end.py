@@ -6,6 +6,7 @@ import signal
 import sys
 
 import numpy as np
+import psutil
 import pytest
 import safetensors
 import torch
@@ -284,23 +285,6 @@ def test_a_name_that_safetensors_reserves_is_refused_before_any_training(lab):
     assert not lab.events and not list(lab.state.rglob("*.safetensors"))
 
 
-def test_a_worker_that_outlives_its_daemon_ends_without_a_traceback(lab):
-    orphan = """
-        daemon = os.getppid()
-        mark("busy")
-        while os.getppid() == daemon:
-            time.sleep(0.001)
-    """
-    lab.app(train=orphan, nodes=1)
-    lab.server()
-    client = lab.client("a")
-    lab.sees("busy")
-    family = client.family()
-    client.kill()
-    until(lambda: not alive(family))
-    assert "Traceback" not in client.output
-
-
 def test_hundreds_of_nodes_share_a_few_workers_each_with_its_own_context(lab):
     lab.app(
         train="""
@@ -336,3 +320,31 @@ def test_a_signal_leaves_no_process_behind(lab, number, command):
     process.kill(number)
     assert "Traceback" not in process.ends(-9 if number == signal.SIGKILL else 128 + number)
     until(lambda: not alive(family), "its processes to end")
+
+
+@pytest.mark.parametrize("command", ["run", "client"])
+def test_a_kill_ends_the_app_without_its_help_so_none_of_it_runs_beside_a_restart(lab, command):
+    lab.app(
+        train="""
+        if round == 1:
+            os._exit(1)  # What follows holds for a worker that replaces another, too.
+        os.fork() and mark("busy")
+        time.sleep(200)
+        """,
+        nodes=1,
+    )
+    if command == "client":
+        lab.server()
+    process = lab.run(nodes=1) if command == "run" else lab.client("a")
+    lab.sees("busy")
+    below = process.family()[1:]
+    assert len(below) >= 2
+    try:
+        for member in below:
+            member.suspend()
+        until(lambda: all(member.status() == psutil.STATUS_STOPPED for member in below))
+        process.kill()
+        until(lambda: not alive(below), "its processes to end")
+    finally:
+        for member in alive(below):
+            member.kill()

@@ -53,7 +53,7 @@ def local_host(plan: Plan, on_failure: Callable[[ProxgridError], object]) -> Ite
 
 
 def main() -> None:
-    from proxgrid.app.process import prepare_daemon
+    from proxgrid.app.process import die_with, prepare_daemon
 
     prepare_daemon(client=True)
     from proxgrid.client.connection import Target
@@ -61,6 +61,7 @@ def main() -> None:
     from proxgrid.client.reporter import Reporter
 
     plan = Plan(**json.loads(sys.stdin.buffer.readline()))
+    die_with(0)
     orphaned = threading.Thread(target=os.read, args=[0, 1], daemon=True)
     orphaned.start()
     token = bytes.fromhex(plan.token)

@@ -8,11 +8,10 @@ import os
 import signal
 import sys
 import threading
-import time
 from pathlib import Path
 
 from proxgrid.app.errors import ProxgridError
-from proxgrid.app.process import keep_freed_memory, log_to_terminal
+from proxgrid.app.process import die_with, keep_freed_memory, log_to_terminal
 from proxgrid.app.seeding import seed_generators
 from proxgrid.client.handling import Handler
 from proxgrid.client.orders import HEAD_BYTES, Order, SharedControl, dumps
@@ -21,13 +20,14 @@ from proxgrid.project.project import read_project
 
 
 def main() -> None:
-    folder, control, daemon = sys.argv[1:]
+    folder, control, lifeline = sys.argv[1:]
     del sys.argv[1:]
     # The pipes move out of the app's way, and what it prints goes to the daemon's terminal.
     orders, answers = open(os.dup(0), "rb"), open(os.dup(1), "wb")  # noqa: SIM115
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
-    ending = threading.Thread(target=_end_with, args=[int(daemon)], daemon=True)
+    die_with(int(lifeline))
+    ending = threading.Thread(target=_end_with, args=[int(lifeline)], daemon=True)
     ending.start()
     faulthandler.enable()
     keep_freed_memory()
@@ -53,9 +53,9 @@ def main() -> None:
         ending.join()
 
 
-def _end_with(daemon: int) -> None:
-    """If the daemon is killed in mid-task, end this process and those that the app started."""
+def _end_with(lifeline: int) -> None:
+    """The same as `die_with`, on other systems and for a daemon that died before that call."""
     if sys.platform != "win32":
-        while os.getppid() == daemon:
-            time.sleep(0.5)
+        os.set_inheritable(lifeline, False)
+        os.read(lifeline, 1)
         os.killpg(0, signal.SIGKILL)

@@ -29,13 +29,16 @@ class WorkerProcess(asyncio.SubprocessProtocol):
         self._heard = bytearray()
 
     @staticmethod
-    async def start(app: str, control: str, environment: Mapping[str, str]) -> "WorkerProcess":
+    async def start(
+        app: str, control: str, lifeline: int, environment: Mapping[str, str]
+    ) -> "WorkerProcess":
         # The app's threads must not wait: they hand work to each other within a step.
         wait_for_turns(False)
         try:
             _, process = await asyncio.get_running_loop().subprocess_exec(
                 WorkerProcess,
-                *(sys.executable, "-P", "-u", "-c", _MAIN, app, control, str(os.getpid())),
+                *(sys.executable, "-P", "-u", "-c", _MAIN, app, control, str(lifeline)),
+                pass_fds=[] if sys.platform == "win32" else [lifeline],
                 stderr=None,
                 env=dict(environment),
                 # Ctrl-C then reaches only the daemon, and one signal all that the app started.
