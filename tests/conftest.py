@@ -1,8 +1,13 @@
+import signal
+
 import pytest
 
 from lab import Lab
 from peer import Peer
 from relay import Relay
+
+# A script's background job ignores Ctrl-C, and so would every process that the tests send it to.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture
