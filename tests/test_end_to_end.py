@@ -331,20 +331,48 @@ def test_a_kill_ends_the_app_without_its_help_so_none_of_it_runs_beside_a_restar
         os.fork() and mark("busy")
         time.sleep(200)
         """,
+        main="""
+        if not (fork := os.fork()):  # It holds the server's pipes open.
+            wait_for("over")
+            os._exit(0)
+        mark(fork)
+        """,
         nodes=1,
     )
     if command == "client":
         lab.server()
     process = lab.run(nodes=1) if command == "run" else lab.client("a")
     lab.sees("busy")
-    below = process.family()[1:]
-    assert len(below) >= 2
+    below = [member for member in process.family()[1:] if str(member.pid) not in lab.events]
     try:
+        assert len(below) >= 2
         for member in below:
             member.suspend()
         until(lambda: all(member.status() == psutil.STATUS_STOPPED for member in below))
         process.kill()
         until(lambda: not alive(below), "its processes to end")
     finally:
+        lab.open("over")
         for member in alive(below):
             member.kill()
+
+
+def test_a_worker_that_the_kernel_spares_ends_by_itself_without_a_traceback(lab):
+    orphan = """
+        import contextlib, fcntl
+        for descriptor in range(3, 100):
+            with contextlib.suppress(OSError):
+                fcntl.fcntl(descriptor, fcntl.F_SETOWN, 0)
+        daemon = os.getppid()
+        mark("busy")
+        while os.getppid() == daemon:
+            time.sleep(0.001)
+    """
+    lab.app(train=orphan, nodes=1)
+    lab.server()
+    client = lab.client("a")
+    lab.sees("busy")
+    family = client.family()
+    client.kill()
+    until(lambda: not alive(family))
+    assert "Traceback" not in client.output

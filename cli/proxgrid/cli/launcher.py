@@ -1,9 +1,11 @@
 """The process that hosts the nodes of `proxgrid run`. It ends when its standard input does."""
 
 import contextlib
+import ctypes
 import dataclasses
 import json
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -53,15 +55,19 @@ def local_host(plan: Plan, on_failure: Callable[[ProxgridError], object]) -> Ite
 
 
 def main() -> None:
-    from proxgrid.app.process import die_with, prepare_daemon
+    from proxgrid.app.process import prepare_daemon
 
+    if sys.platform == "linux":
+        # Die with the thread in `local_host`, before a restart can share the nodes' states. The end
+        # of standard input would come late, or never if a fork of the server app held it open.
+        set_parent_death_signal = 1
+        ctypes.CDLL(None).prctl(set_parent_death_signal, ctypes.c_ulong(signal.SIGKILL))
     prepare_daemon(client=True)
     from proxgrid.client.connection import Target
     from proxgrid.client.daemon import Client, run_client
     from proxgrid.client.reporter import Reporter
 
     plan = Plan(**json.loads(sys.stdin.buffer.readline()))
-    die_with(0)
     orphaned = threading.Thread(target=os.read, args=[0, 1], daemon=True)
     orphaned.start()
     token = bytes.fromhex(plan.token)

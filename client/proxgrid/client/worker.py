@@ -3,15 +3,17 @@
 It first says why the app did not load, or None, and then answers each Order.
 """
 
+import contextlib
 import faulthandler
 import os
 import signal
 import sys
 import threading
+import time
 from pathlib import Path
 
 from proxgrid.app.errors import ProxgridError
-from proxgrid.app.process import die_with, keep_freed_memory, log_to_terminal
+from proxgrid.app.process import keep_freed_memory, log_to_terminal
 from proxgrid.app.seeding import seed_generators
 from proxgrid.client.handling import Handler
 from proxgrid.client.orders import HEAD_BYTES, Order, SharedControl, dumps
@@ -20,14 +22,13 @@ from proxgrid.project.project import read_project
 
 
 def main() -> None:
-    folder, control, lifeline = sys.argv[1:]
+    folder, control, daemon, lifeline = sys.argv[1:]
     del sys.argv[1:]
     # The pipes move out of the app's way, and what it prints goes to the daemon's terminal.
     orders, answers = open(os.dup(0), "rb"), open(os.dup(1), "wb")  # noqa: SIM115
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
-    die_with(int(lifeline))
-    ending = threading.Thread(target=_end_with, args=[int(lifeline)], daemon=True)
+    ending = threading.Thread(target=_end_with, args=[int(daemon), lifeline], daemon=True)
     ending.start()
     faulthandler.enable()
     keep_freed_memory()
@@ -53,9 +54,22 @@ def main() -> None:
         ending.join()
 
 
-def _end_with(lifeline: int) -> None:
-    """The same as `die_with`, on other systems and for a daemon that died before that call."""
+def _end_with(daemon: int, lifeline: str) -> None:
+    """If the daemon is killed in mid-task, end this process and those that the app started.
+
+    It must be before a restarted daemon saves a state, so Linux is asked to do it the moment that
+    the daemon's pipe closes.
+    """
+    if sys.platform == "linux":
+        import fcntl
+
+        with contextlib.suppress(OSError):  # The daemon is dead already, or a sandbox forbids it.
+            pipe = os.open(f"/proc/{daemon}/fd/{lifeline}", os.O_RDONLY)
+            fcntl.fcntl(pipe, fcntl.F_SETOWN, -os.getpid())
+            fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC)
+            os.read(pipe, 1)
     if sys.platform != "win32":
-        os.set_inheritable(lifeline, False)
-        os.read(lifeline, 1)
+        while os.getppid() == daemon:
+            time.sleep(0.05)
         os.killpg(0, signal.SIGKILL)

@@ -37,8 +37,8 @@ class WorkerProcess(asyncio.SubprocessProtocol):
         try:
             _, process = await asyncio.get_running_loop().subprocess_exec(
                 WorkerProcess,
-                *(sys.executable, "-P", "-u", "-c", _MAIN, app, control, str(lifeline)),
-                pass_fds=[] if sys.platform == "win32" else [lifeline],
+                *(sys.executable, "-P", "-u", "-c", _MAIN),
+                *(app, control, str(os.getpid()), str(lifeline)),
                 stderr=None,
                 env=dict(environment),
                 # Ctrl-C then reaches only the daemon, and one signal all that the app started.

@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import logging
 import os
-import signal
 import sys
 import time
 
@@ -69,21 +68,6 @@ def wait_for_turns(waits: bool) -> None:
         policy = os.SCHED_BATCH if waits else os.SCHED_OTHER
         with contextlib.suppress(OSError):
             os.sched_setscheduler(0, policy, os.sched_param(0))
-
-
-def die_with(pipe: int) -> None:
-    """Have Linux kill the group that this process leads once the pipe is closed or written to.
-
-    A thread that watched the pipe could be too late: what takes the place of the pipe's owner may
-    by then be writing to the same files.
-    """
-    if sys.platform == "linux":
-        import fcntl
-
-        with contextlib.suppress(OSError):  # A sandbox may forbid it.
-            fcntl.fcntl(pipe, fcntl.F_SETOWN, -os.getpid())
-            fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGKILL)
-            fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC)
 
 
 def prepare_daemon(*, client: bool = False) -> None:
