@@ -3,12 +3,10 @@
 - Turns wait in line, for the one before them and for a worker that has loaded the app.
 - A turn that has begun ends only when the worker answers or is dead, so no two handlers overlap.
 - A turn that is withdrawn or late is asked to stop, and after STOP_SECONDS its worker is killed.
-- A worker dies with its daemon, or it would save its state over that of a restarted one.
 """
 
 import asyncio
 import math
-import os
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -58,8 +56,6 @@ class Supervisor:
         self.turn: Turn | None = None
         self.control = SharedControl()
         self._environment = environment
-        self._lifeline, _ = os.pipe()
-        """For workers to watch. Its other end closes only when this process ends."""
         self._folder: Path | None = None
         self._process: WorkerProcess | None = None
         self._replacing = asyncio.Lock()
@@ -162,9 +158,8 @@ class Supervisor:
 
     async def _start(self) -> WorkerProcess:
         await self._end()
-        self._process = await WorkerProcess.start(
-            str(self._folder), self.control.segment.path, self._lifeline, self._environment
-        )
+        folder, control = str(self._folder), self.control.segment.path
+        self._process = await WorkerProcess.start(folder, control, self._environment)
         self.used = False
         return self._process
 

@@ -27,18 +27,23 @@ class WorkerProcess(asyncio.SubprocessProtocol):
         self._exited: asyncio.Future[None] = loop.create_future()
         self._listener: Callable[[Any], object] | None = self.loaded.set_result
         self._heard = bytearray()
+        reading, writing = os.pipe()
+        os.close(reading)
+        self._lifeline = open(writing, "wb", buffering=0)  # noqa: SIM115
+        """The worker dies when this closes, or it would outlive a killed daemon and save its state
+        over that of a restarted one. Each has its own: older kernels signal at any reader's close.
+        """
 
     @staticmethod
-    async def start(
-        app: str, control: str, lifeline: int, environment: Mapping[str, str]
-    ) -> "WorkerProcess":
+    async def start(app: str, control: str, environment: Mapping[str, str]) -> "WorkerProcess":
+        process = WorkerProcess()
         # The app's threads must not wait: they hand work to each other within a step.
         wait_for_turns(False)
         try:
-            _, process = await asyncio.get_running_loop().subprocess_exec(
-                WorkerProcess,
+            await asyncio.get_running_loop().subprocess_exec(
+                lambda: process,
                 *(sys.executable, "-P", "-u", "-c", _MAIN),
-                *(app, control, str(os.getpid()), str(lifeline)),
+                *(app, control, str(os.getpid()), str(process._lifeline.fileno())),
                 stderr=None,
                 env=dict(environment),
                 # Ctrl-C then reaches only the daemon, and one signal all that the app started.
@@ -89,6 +94,7 @@ class WorkerProcess(asyncio.SubprocessProtocol):
         self._exited.set_result(None)
         self._tell(_cause(self._transport.get_returncode()))
         self._transport.close()
+        self._lifeline.close()
 
     def _tell(self, said: Any) -> None:
         listener, self._listener = self._listener, None
